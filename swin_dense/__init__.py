@@ -1,0 +1,31 @@
+"""Detection and segmentation with the Swin Transformer.
+
+The public names load on first use, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from swin_dense.apis.load import load
+    from swin_dense.errors import UserError
+    from swin_dense.result import Result
+    from swin_dense.swin.classifier import SwinClassifier
+    from swin_dense.weights.load import load_weights
+
+__version__ = '0.1.0'
+__all__ = ['Result', 'SwinClassifier', 'UserError', 'load', 'load_weights']
+
+_HOMES = {
+    'Result': 'result',
+    'SwinClassifier': 'swin.classifier',
+    'UserError': 'errors',
+    'load': 'apis.load',
+    'load_weights': 'weights.load',
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+    return getattr(import_module(f'{__name__}.{_HOMES[name]}'), name)

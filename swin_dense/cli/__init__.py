@@ -1,0 +1,1 @@
+"""One argument parser per command. Heavy imports happen after parsing."""

@@ -1,0 +1,1 @@
+"""Arithmetic as plain functions of tensors."""
