@@ -1,1 +1,23 @@
-"""Stand-in."""
+"""Installed as `mmcv._ext`, the module that holds mmcv's compiled operators where it has them."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from swin_dense.compat import operators
+from swin_dense.errors import UserError
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    """Answer to every operator name, because `mmcv.ops` checks for all of them when it is imported."""
+    if name.startswith('__'):
+        raise AttributeError(name)
+    if name in operators.__all__:
+        return getattr(operators, name)
+
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UserError(
+            f'The mmcv operator {name!r} needs a compiled mmcv. Without one, swin_dense supplies NMS, soft-NMS, '
+            'RoIAlign, sigmoid focal loss and deformable convolution only.'
+        )
+
+    return missing
