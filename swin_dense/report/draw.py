@@ -1,0 +1,124 @@
+"""Pictures of objects and label maps. Images are (H, W, 3) RGB arrays, and none is changed in place."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image, ImageOps
+
+from swin_dense.report.tags import Colour, Tagger, colour, render_tag, text_size
+from swin_dense.rle import Rle, decode_crop
+
+_PAPER = (255, 255, 255)
+_GAP = 8
+_BAND = 512  # rows of a label map that are coloured at once, which bounds the temporary arrays
+
+
+def draw_instances(
+    image: np.ndarray,
+    boxes: ArrayLike,
+    labels: ArrayLike,
+    class_names: Sequence[str],
+    scores: ArrayLike | None = None,
+    rles: Sequence[Rle | None] | None = None,
+) -> np.ndarray:
+    """Draw xyxy boxes, their masks and their names. Colours tell classes apart, or objects if there is one class."""
+    picture = image.copy()
+    boxes = np.asarray(boxes, float).reshape(-1, 4).round().astype(int)
+    labels = np.asarray(labels, int)
+    colours = [colour(label if len(class_names) > 1 else index) for index, label in enumerate(labels)]
+    tagger = Tagger(picture)
+    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
+    # Small objects in a large image get finer lines and letters, which would otherwise bury them.
+    sizes = np.clip(sides // 8 * 2, 10, tagger.size).astype(int).tolist()
+
+    for index in np.argsort(-sides, kind='stable'):
+        line = max(1, sizes[index] // 8)
+        if rles is not None and (rle := rles[index]) is not None:
+            _paint_mask(picture, rle, colours[index], line)
+        cv2.rectangle(picture, boxes[index, :2].tolist(), (boxes[index, 2:] - 1).tolist(), colours[index], line)
+
+    # Where tags compete for room, the surest object gets it.
+    ranks = sides if scores is None else np.asarray(scores, float)
+    for index in np.argsort(-ranks, kind='stable'):
+        x1, y1, _, y2 = boxes[index]
+        text = class_names[labels[index]] + ('' if scores is None else f' {ranks[index]:.2f}')
+        spots = [(x1, y1, 0, 1), (x1, y1, 0, 0), (x1, y2, 0, 0), (x1, y2, 0, 1)]
+        tagger.write(text, colours[index], spots, sizes[index])
+    return picture
+
+
+def _paint_mask(picture: np.ndarray, rle: Rle, paint: Colour, line: int) -> None:
+    mask, x, y = decode_crop(rle)
+    if not mask.size:
+        return
+    region = picture[y : y + mask.shape[0], x : x + mask.shape[1]]
+    tint = np.column_stack([0.58 * np.eye(3), 0.42 * np.array(paint)])
+    cv2.copyTo(cv2.transform(region, tint), mask.view(np.uint8), region)
+    outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x, y))
+    cv2.drawContours(picture, outlines, -1, paint, line, cv2.LINE_AA)
+
+
+def draw_label_map(image: np.ndarray, label_map: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
+    """Tint each class and name its regions. Pixels whose label is no class are ignored ones, and are darkened."""
+    count = len(class_names)
+    palette = np.array([*map(colour, range(count)), (0, 0, 0)], np.uint8)
+    picture = np.empty(image.shape, np.uint8)
+    line = max(1, text_size(image) // 12)
+    for top in range(0, len(image), _BAND):
+        rows = slice(top, top + _BAND)
+        labels = label_map[rows]
+        paint = palette.take(labels, axis=0, mode='clip')
+        picture[rows] = cv2.addWeighted(image[rows], 0.5, paint, 0.5, 0)
+        below = label_map[np.minimum(np.arange(len(labels)) + top + line, len(image) - 1)]
+        border = labels != below
+        border[:, :-line] |= labels[:, :-line] != labels[:, line:]
+        picture[rows][border] = paint[border]
+    _name_regions(Tagger(picture), label_map, class_names)
+    return picture
+
+
+def _name_regions(tagger: Tagger, label_map: np.ndarray, class_names: Sequence[str]) -> None:
+    """Write each class's name at the point that lies deepest inside it, or inside another of its regions."""
+    step = math.ceil(max(label_map.shape) / 512)
+    coarse = label_map[::step, ::step]
+    labels, areas = np.unique(coarse, return_counts=True)
+    # A speck's name would hide more than it explains. The small classes go first, having the least choice of place.
+    for area, label in sorted(zip(areas, labels.tolist(), strict=True)):
+        if label >= len(class_names) or area < coarse.size / 1000:
+            continue
+        depth = cv2.distanceTransform(np.pad(coarse == label, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
+        spots = []
+        while len(spots) < 6 and depth.any():
+            y, x = divmod(int(depth.argmax()), depth.shape[1])
+            spots.append(((x + 0.5) * step, (y + 0.5) * step, 0.5, 0.5))
+            cv2.circle(depth, (x, y), max(1, 2 * tagger.size // step), 0, cv2.FILLED)
+        tagger.write(class_names[label], colour(label), spots)
+
+
+def contact_sheet(images: Sequence[np.ndarray], captions: Sequence[str], columns: int | None = None) -> np.ndarray:
+    """Lay images of any sizes out in a grid of equal cells, each with its caption below."""
+    columns = columns or max(1, math.ceil(len(images) ** 0.5))
+    aspect = np.clip(np.median([image.shape[0] / image.shape[1] for image in images] or [1]), 0.25, 1.5)
+    width = int(np.clip(np.median([image.shape[1] for image in images] or [0]), 256, 640))
+    height, caption_height = round(width * aspect), 22
+    pitch_x, pitch_y = width + _GAP, height + caption_height + _GAP
+    sheet = Image.new('RGB', (columns * pitch_x + _GAP, math.ceil(len(images) / columns) * pitch_y + _GAP), _PAPER)
+    for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
+        x, y = _GAP + index % columns * pitch_x, _GAP + index // columns * pitch_y
+        sheet.paste(ImageOps.pad(Image.fromarray(image), (width, height), color=(238, 240, 243)), (x, y))
+        sheet.paste(Image.fromarray(render_tag(caption, 14, _PAPER, width)), (x, y + height + 2))
+    return np.array(sheet)
+
+
+def side_by_side(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+    """Two pictures of one image at their full size, under the headings "Ground truth" and "Prediction"."""
+    size = round(text_size(truth) * 1.2)
+    panels = []
+    for heading, picture in (('Ground truth', truth), ('Prediction', prediction)):
+        tag = render_tag(heading, size, _PAPER, picture.shape[1])
+        tag = np.pad(tag, ((0, 2), (0, picture.shape[1] - tag.shape[1]), (0, 0)), constant_values=255)
+        panels.append(np.vstack([tag, picture]))
+    return np.hstack([panels[0], np.full((len(panels[0]), size // 2, 3), 255, np.uint8), panels[1]])
