@@ -1,0 +1,108 @@
+"""From a path, URL, hub address or zoo name to a file on this machine. Importing needs the standard library only."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+from swin_dense.errors import UserError
+from swin_dense.weights.zoo import MODELS, UNRELEASED
+
+Source = str | os.PathLike[str]
+
+# What a hub repository or a `save_pretrained` folder calls its weights, best first.
+HUB_WEIGHTS = ('model.safetensors', 'pytorch_model.bin')
+HUB_CONFIG = 'config.json'
+_HUB_ADDRESS = re.compile(r'hf://(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.*))?')
+
+
+def check_source(checkpoint: Source) -> None:
+    """Refuse a missing path, a malformed hub address or an unknown name, without using the network."""
+    _locate(checkpoint)
+
+
+def resolve(checkpoint: Source) -> Path:
+    """The local file for `checkpoint`, downloaded into the cache if it is not there yet."""
+    place = _locate(checkpoint)
+    if isinstance(place, Path):
+        return place
+    if address := _HUB_ADDRESS.fullmatch(place):
+        return _from_hub(address['repo'], address['file'])
+    path = cache_path(place)
+    if not path.is_file():
+        from swin_dense.download import download
+
+        download(place, path)
+    return path
+
+
+def cache_path(url: str) -> Path:
+    """Where the file at `url` is kept: one folder per URL, because many files share a name."""
+    default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache') / 'swin_dense'
+    name = re.sub(r'[^\w.-]', '_', re.split('[?#]', url)[0].rpartition('/')[2]).strip('.') or 'checkpoint.pth'
+    return (_chosen_cache() or default.expanduser()) / hashlib.sha256(url.encode()).hexdigest()[:16] / name
+
+
+def _chosen_cache() -> Path | None:
+    folder = os.environ.get('SWIN_DENSE_CACHE')
+    return Path(folder).expanduser() if folder else None
+
+
+def _locate(checkpoint: Source) -> Path | str:
+    """An existing file, or the remote address to fetch."""
+    text = os.fspath(checkpoint)
+    if text.startswith(('http://', 'https://')) or _HUB_ADDRESS.fullmatch(text):
+        return text
+    if '://' in text:
+        raise UserError(f'Cannot read the address {text}. Write hf://owner/repo[/file], or an http(s):// URL.')
+    path = Path(os.path.expanduser(text))
+    if os.path.isfile(path):
+        return path
+    # Before folders: a work directory is often named after its config.
+    if text in MODELS:
+        return MODELS[text].url
+    if text in UNRELEASED:
+        raise UserError(
+            f'No weights were published for {text}. Train that config, or use the nearest published model, '
+            f'{UNRELEASED[text]}, with its own config.'
+        )
+    if os.path.isdir(path):
+        for name in HUB_WEIGHTS:
+            if (path / name).is_file():
+                return path / name
+        raise UserError(f'{path} is a folder. Name the checkpoint file in it, such as {path / "best.pth"}.')
+    guesses = get_close_matches(text, MODELS, n=1, cutoff=0.8)
+    hint = f'Did you mean {guesses[0]}?' if guesses else 'Give a path, a URL, hf://owner/repo or a zoo name.'
+    raise UserError(f'Checkpoint {text} is neither a file nor a zoo name. {hint} `swin-dense models` lists the zoo.')
+
+
+def _from_hub(repo: str, file: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    chosen = _chosen_cache()
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(repo, name, cache_dir=chosen / 'hub' if chosen else None))
+
+    preferred, older = HUB_WEIGHTS
+    try:
+        try:
+            path = fetch(file or preferred)
+        except EntryNotFoundError:
+            if file:
+                raise
+            path = fetch(older)
+        if path.name in HUB_WEIGHTS:
+            # It holds the class names, and lands beside the weights.
+            with suppress(EntryNotFoundError):
+                fetch((file or '').removesuffix(path.name) + HUB_CONFIG)
+    except Exception as error:  # The hub client's errors share no base class.
+        reason = str(error).strip().partition('\n')[0]
+        raise UserError(
+            f'Cannot fetch {file or "the weights"} of hf://{repo}. Check the name and the connection, '
+            f'or give the path of a local copy. The hub client says: {reason}'
+        ) from error
+    return path
