@@ -1,0 +1,26 @@
+# Small inputs, loaded in the main process.
+_base_ = 'coco.py'
+
+train_dataloader = dict(
+    num_workers=0,
+    dataset=dict(
+        pipeline=[
+            dict(type='ReadImage'),
+            dict(type='LoadObjects'),
+            dict(type='Resize', scale=(448, 320), keep_ratio=True),
+            dict(type='RandomFlip', prob=0.5),
+            dict(type='PackDetInputs'),
+        ]
+    ),
+)
+val_dataloader = test_dataloader = dict(
+    num_workers=0,
+    dataset=dict(
+        pipeline=[
+            dict(type='ReadImage'),
+            dict(type='Resize', scale=(448, 320), keep_ratio=True),
+            dict(type='PackDetInputs'),
+        ]
+    ),
+)
+tta = dict(scales=[(358, 256), (448, 320), (538, 384)], flip=True)

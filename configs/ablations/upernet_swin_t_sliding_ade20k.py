@@ -1,0 +1,4 @@
+# Sliding windows (Table 6). Matching the paper needs ImageNet weights trained this way.
+_base_ = '../upernet_swin_t_ade20k.py'
+
+model = dict(backbone=dict(type='SwinAblation', sliding=True))
