@@ -1,0 +1,121 @@
+"""`SwinDense`: the Swin Transformer as an mmengine backbone, for mmdet and mmseg alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from swin_dense.compat.opencv import explain_missing_libraries
+from swin_dense.errors import UserError
+from swin_dense.swin.ablations import BiasOnlyAttention, NoBiasAttention, SlidingAttention, replace_attention
+from swin_dense.swin.archs import ARCHS, Arch, find_arch
+from swin_dense.swin.model import SwinTransformer
+
+with explain_missing_libraries():
+    from mmengine.registry import MODELS
+
+# Arguments of mmdet's and mmseg's Swin that all published models leave at these values.
+_FIXED = {
+    'patch_size': 4,
+    'strides': (4, 2, 2, 2),
+    'qkv_bias': True,
+    'qk_scale': None,
+    'patch_norm': True,
+    'drop_rate': 0,
+    'attn_drop_rate': 0,
+    'act_cfg': {'type': 'GELU'},
+    'norm_cfg': {'type': 'LN'},
+}
+
+
+# The root registry serves both scopes. The name differs from theirs, because their own classes would shadow it.
+@MODELS.register_module()
+class SwinDense(SwinTransformer):
+    """A `SwinTransformer` that is sized by name and knows where its first weights come from.
+
+    Args:
+        arch: 'tiny', 'small', 'base' or 'large'. `embed_dims`, `depths` and `num_heads` override it.
+        pretrained: 'imagenet', 'imagenet1k', 'imagenet22k' or any checkpoint. Nothing is read before `init_weights`,
+            which runners call only when training starts.
+        init_cfg: `dict(type='Pretrained', checkpoint=...)`, used where `pretrained` is None.
+        convert_weights: has no effect, because layouts are recognised from their keys.
+    """
+
+    def __init__(
+        self,
+        arch: str = 'tiny',
+        pretrained: str | None = None,
+        init_cfg: dict | None = None,
+        embed_dims: int | None = None,
+        depths: Sequence[int] | None = None,
+        num_heads: Sequence[int] | None = None,
+        convert_weights: bool = False,
+        **arguments: Any,
+    ) -> None:
+        for name in _FIXED.keys() & arguments.keys():
+            _check_fixed(name, arguments.pop(name))
+        named = find_arch(arch)
+        size = Arch(embed_dims or named.embed_dims, tuple(depths or named.depths), tuple(num_heads or named.num_heads))
+        super().__init__(*size, **arguments)
+        if init_cfg and not (isinstance(init_cfg, dict) and init_cfg.get('type') == 'Pretrained'):
+            raise UserError(f"SwinDense takes init_cfg=dict(type='Pretrained', checkpoint=...), not {init_cfg}.")
+        self.size = size
+        self.pretrained = pretrained or (init_cfg['checkpoint'] if init_cfg else None)
+
+    def init_weights(self) -> None:
+        from swin_dense.weights.load import load_weights
+
+        if self.pretrained:
+            load_weights(self, self._pretrained_source(self.pretrained), mode='pretrained')
+
+    def _pretrained_source(self, pretrained: str) -> str:
+        from swin_dense.weights.zoo import imagenet_source
+
+        if pretrained not in ('imagenet', 'imagenet1k', 'imagenet22k'):
+            return pretrained
+        for name, size in ARCHS.items():
+            if size == self.size:
+                return imagenet_source(name, self.window_size, pretrained)
+        raise UserError(f'There are no ImageNet weights for {self.size}. Set pretrained to a checkpoint or to None.')
+
+
+def _check_fixed(name: str, value: Any) -> None:
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if (key, item) != ('requires_grad', True)}
+    if (tuple(value) if isinstance(value, list) else value) != _FIXED[name]:
+        raise UserError(f'SwinDense supports only {name}={_FIXED[name]!r}, as in the published models, not {value!r}.')
+
+
+@MODELS.register_module()
+class SwinAblation(SwinDense):
+    """The variants in the paper's ablation tables.
+
+    Args:
+        shift: whether every second block shifts its windows.
+        position: 'relative', 'none', 'absolute', 'absolute+relative' or 'bias_only' (no query-key term).
+        sliding: centre a window on each token.
+    """
+
+    def __init__(self, shift: bool = True, position: str = 'relative', sliding: bool = False, **arguments: Any) -> None:
+        variants = {
+            'relative': SlidingAttention if sliding else None,
+            'absolute+relative': None,
+            'absolute': NoBiasAttention,
+            'none': NoBiasAttention,
+            'bias_only': BiasOnlyAttention,
+        }
+        if position not in variants or (sliding and position != 'relative'):
+            raise UserError(f"position must be one of {list(variants)}, and 'relative' with sliding; got {position!r}.")
+        variant = variants[position]
+        arguments['use_abs_pos_embed'] = 'absolute' in position
+        super().__init__(**arguments | ({'attention': 'torch'} if variant else {}))
+        self.shift = shift
+        # ImageNet files of the default model may start a variant, though they differ in these weights.
+        self.optional_weights = ['absolute_pos_embed']
+        if variant is NoBiasAttention:
+            self.optional_weights.append('relative_position_bias_table')
+        if variant:
+            replace_attention(self, variant)
+
+    def shift_for(self, grid: Tensor) -> int:
+        return super().shift_for(grid) if self.shift else 0

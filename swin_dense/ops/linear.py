@@ -1,0 +1,90 @@
+"""Matrix products on oneDNN.
+
+PyTorch sends float32 convolutions on a CPU to oneDNN but matrix products to MKL, which leaves half of the vector
+width of AMD processors unused.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+# Below this many multiply-adds, calling oneDNN costs more than it saves.
+_SMALLEST_PRODUCT = 3_000_000
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': lambda x: x, 'relu': F.relu, 'gelu': F.gelu}
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether `x` is being computed on a CPU now, as opposed to on another device or recorded into a graph."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
+def is_cpu_float32(x: Tensor) -> bool:
+    """Whether the fast paths that are tuned for float32 on a CPU apply to `x`."""
+    return is_eager_cpu(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled('cpu')
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = 'none') -> Tensor:
+    """`activation(F.linear(x, weight, bias))` where no gradient is needed. `weight` may be a transposed view."""
+    if is_cpu_float32(x) and x.numel() * len(weight) >= _SMALLEST_PRODUCT and torch.backends.mkldnn.is_available():
+        if not (weight.is_contiguous() or weight.T.is_contiguous()):
+            weight = weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], 'none')
+    return _ACTIVATIONS[activation](F.linear(x, weight, bias))
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, with gradients."""
+    return linear(left, right.T)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    before: Callable[..., Tensor] = _ACTIVATIONS['none'],
+    *parameters: Tensor,
+) -> Tensor:
+    """`F.linear(before(x, *parameters), weight, bias)`, with gradients.
+
+    `before` is a cheap function, such as a norm or an activation. The backward pass computes its output again
+    instead of keeping it in memory.
+    """
+    if torch.is_grad_enabled() and is_cpu_float32(x):
+        return _Linear.apply(weight, bias, before, x, *parameters)
+    if torch.is_grad_enabled():
+        return F.linear(before(x, *parameters), weight, bias)
+    return multiply(before(x, *parameters), weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, before: Callable, *inputs: Tensor) -> Tensor:
+        ctx.before = before
+        ctx.save_for_backward(weight, *inputs)
+        return multiply(before(*inputs), weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = ctx.saved_tensors
+        weight_needed, bias_needed, _, *inputs_needed = ctx.needs_input_grad
+        with torch.enable_grad():
+            inputs = [tensor.detach().requires_grad_() for tensor in saved]
+            x = ctx.before(*inputs)
+        rows, gradient = x.flatten(0, -2), gradient.flatten(0, -2).contiguous()
+        input_gradients: tuple[Tensor | None, ...] = (None,) * len(inputs)
+        if any(inputs_needed):
+            input_gradients = torch.autograd.grad(x, inputs, multiply(gradient, weight.T).view(x.shape))
+        weight_gradient = sum_of_outer_products(gradient, rows) if weight_needed else None
+        return weight_gradient, gradient.sum(0) if bias_needed else None, None, *input_gradients
+
+
+def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`. oneDNN copies a transposed first operand, so the narrower matrix goes first."""
+    if left.shape[1] <= right.shape[1]:
+        return multiply(left.T, right.T)
+    return multiply(right.T, left.T).T

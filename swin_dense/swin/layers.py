@@ -1,0 +1,120 @@
+"""Patch embedding, window attention, the Swin block and patch merging. All pass (B, H, W, C) grids."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from swin_dense.ops.attention import attend
+from swin_dense.ops.linear import linear
+from swin_dense.ops.windows import (
+    padded_length,
+    partition,
+    region_mask,
+    relative_position_index,
+    shift_regions,
+    unpartition,
+)
+
+PATCH_SIZE = 4
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.proj = nn.Conv2d(in_channels, channels, PATCH_SIZE, stride=PATCH_SIZE)
+        self.norm = nn.LayerNorm(channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, in_channels, H, W) to (B, ceil(H / 4), ceil(W / 4), C)."""
+        height, width = images.shape[2:]
+        padding = (0, padded_length(width, PATCH_SIZE) - width, 0, padded_length(height, PATCH_SIZE) - height)
+        images = F.pad(images, padding).contiguous(memory_format=torch.channels_last)
+        return self.norm(self.proj(images).permute(0, 2, 3, 1))
+
+
+class WindowAttention(nn.Module):
+    """Self-attention inside (shifted) windows, with a learned bias for each relative position."""
+
+    position_index: Tensor
+
+    def __init__(self, channels: int, num_heads: int, window_size: int) -> None:
+        super().__init__()
+        self.window_size = window_size
+        self.relative_position_bias_table = nn.Parameter(torch.zeros((2 * window_size - 1) ** 2, num_heads))
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.proj = nn.Linear(channels, channels)
+        self.register_buffer('position_index', relative_position_index(window_size), persistent=False)
+
+    def position_bias(self) -> Tensor:
+        """(heads, N, N)."""
+        bias = self.relative_position_bias_table.T.index_select(1, self.position_index.flatten())
+        return bias.unflatten(1, self.position_index.shape)
+
+    def forward(self, grid: Tensor, shift: int) -> Tensor:
+        _, height, width, _ = grid.shape
+        mask = None
+        if shift:
+            mask = region_mask(shift_regions(height, width, self.window_size, shift, grid.device), grid.dtype)
+        # Padding is not masked: as in the published models, it takes part with the qkv bias as key and value.
+        windows = partition(grid, self.window_size, shift)
+        windows = self.proj(attend(self.qkv(windows), self.position_bias(), mask))
+        return unpartition(windows, height, width, self.window_size, shift)
+
+
+class Mlp(nn.Module):
+    def __init__(self, channels: int, ratio: float) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(channels, int(channels * ratio))
+        self.fc2 = nn.Linear(int(channels * ratio), channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, channels: int, num_heads: int, window_size: int, mlp_ratio: float, drop_path: float) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.norm1 = nn.LayerNorm(channels)
+        self.attn = WindowAttention(channels, num_heads, window_size)
+        self.norm2 = nn.LayerNorm(channels)
+        self.mlp = Mlp(channels, mlp_ratio)
+
+    def survival(self, grid: Tensor) -> Tensor | None:
+        """Stochastic depth: a (B, 1, 1, 1) factor for one residual branch, or None when nothing is dropped."""
+        if not (self.training and self.drop_path):
+            return None
+        keep = 1 - self.drop_path
+        return grid.new_empty(len(grid), 1, 1, 1).bernoulli_(keep) / keep
+
+    def forward(self, grid: Tensor, shift: int) -> Tensor:
+        grid = add_branch(grid, self.attn(self.norm1(grid), shift), self.survival(grid))
+        return add_branch(grid, self.mlp(self.norm2(grid)), self.survival(grid))
+
+
+def add_branch(x: Tensor, branch: Tensor, survival: Tensor | None) -> Tensor:
+    return x + branch if survival is None else torch.addcmul(x, branch, survival)
+
+
+class PatchMerging(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * channels)
+        self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """(B, H, W, C) to (B, ceil(H / 2), ceil(W / 2), 2C)."""
+        _, height, width, _ = grid.shape
+        grid = F.pad(grid, (0, 0, 0, width % 2, 0, height % 2))
+        # Column by column: the order that the official weights expect.
+        merged = torch.cat([grid[:, row::2, column::2] for column in (0, 1) for row in (0, 1)], dim=-1)
+        return norm_linear(merged, self.norm, self.reduction)
+
+
+def norm_linear(x: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
+    """`layer(norm(x))`, keeping only `x` for the backward pass."""
+
+    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+    return linear(x, layer.weight, layer.bias, normalise, norm.weight, norm.bias)
