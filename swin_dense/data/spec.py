@@ -1,10 +1,18 @@
 """What a folder of labelled images holds, whatever layout it came in."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from swin_dense.errors import UserError
+
+if TYPE_CHECKING:
+    from swin_dense.data.coding import MaskCoding
 
 Kind = Literal['boxes', 'instances', 'semantic']
+Level = Literal['error', 'warning', 'note']
 
 
 def ignore_index(num_classes: int) -> int:
@@ -39,9 +47,12 @@ class Sample:
 class Finding:
     """Something the user should know about a file. An error stops training."""
 
-    level: Literal['error', 'warning', 'note']
+    level: Level
     file: str
     message: str
+
+    def __str__(self) -> str:
+        return f'{self.file}: {self.message}'
 
 
 @dataclass
@@ -52,3 +63,53 @@ class DatasetSpec:
     splits: dict[str, list[Sample]]  # 'train' and 'val'
     category_ids: list[int] = field(default_factory=list)  # each label's id in the validation annotations
     findings: list[Finding] = field(default_factory=list)
+    layout: str = ''  # 'COCO', 'YOLO' or 'masks'
+    made_split: bool = False  # the folder has no validation split, so 'val' was drawn from its images
+    coding: 'MaskCoding | None' = None  # reads Sample.mask_path when the task is semantic
+
+    def raise_on_errors(self, shown: int = 5) -> None:
+        errors = [finding for finding in self.findings if finding.level == 'error']
+        if errors:
+            lines = [f'The data in {self.root} cannot be used:', *(f'  {error}' for error in errors[:shown])]
+            if len(errors) > shown:
+                lines.append('  `swin-dense check-data` on that folder lists more.')
+            raise UserError('\n'.join(lines))
+
+    def with_classes(self, names: Sequence[str]) -> 'DatasetSpec':
+        """The same data, labelled by position in a model's class list. Spaces around a name do not count."""
+        position = {name.strip(): label for label, name in enumerate(names)}
+        unknown = [name for name in self.classes if name not in position]
+        if unknown:
+            raise UserError(
+                f'{self.root} has classes that the model does not know: {quoted(unknown)}. '
+                f'The model has {quoted(names)}. Spell the names alike, or train on this data.'
+            )
+        labels = [position[name] for name in self.classes]
+        splits = self.splits
+        if labels != list(range(len(labels))):
+            splits = {name: [relabel(sample, labels) for sample in samples] for name, samples in splits.items()}
+        ids = dict(zip(labels, self.category_ids, strict=False))
+        return replace(
+            self,
+            classes=list(names),
+            splits=splits,
+            category_ids=fill_ids([ids.get(label) for label in range(len(names))]) if ids else [],
+            coding=self.coding.relabel(labels, len(names)) if self.coding else None,
+        )
+
+
+def relabel(sample: Sample, labels: Sequence[int]) -> Sample:
+    """A copy of the sample in which label k has become labels[k]."""
+    return replace(sample, instances=[replace(item, label=labels[item.label]) for item in sample.instances])
+
+
+def fill_ids(ids: Sequence[object]) -> list[int]:
+    """Keep the integer ids, and give the other entries numbers that are not in use."""
+    unused = count(max((value for value in ids if isinstance(value, int)), default=0) + 1)
+    return [value if isinstance(value, int) else next(unused) for value in ids]
+
+
+def quoted(names: Sequence[object], shown: int = 10) -> str:
+    """The start of a list, for a message."""
+    rest = f' and {len(names) - shown} more' if len(names) > shown else ''
+    return ', '.join(map(repr, names[:shown])) + rest

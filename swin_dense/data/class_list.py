@@ -1,0 +1,87 @@
+"""Reading the file that names the classes, and perhaps gives each one's value or colour in the masks."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from swin_dense.data.coding import colour_values
+from swin_dense.data.folder import Folder, name_of
+from swin_dense.data.spec import quoted
+from swin_dense.errors import UserError
+
+FILE_NAMES = (
+    'classes.txt',
+    'objectinfo150.txt',
+    'class_names.txt',
+    'labelmap.txt',
+    'label_colors.txt',
+    'class_dict.csv',
+    'classes.csv',
+    '_classes.csv',
+)
+_GAP = r'[\s,;:]+'
+_RGB = rf'(?P<rgb>\d{{1,3}}{_GAP}\d{{1,3}}{_GAP}\d{{1,3}}|#[0-9a-fA-F]{{6}})'
+# A form applies when every line has it.
+_FORMS = (
+    rf'(?P<name>.+?){_GAP}\(?{_RGB}\)?[:,;]*',
+    rf'{_RGB}{_GAP}(?P<name>.+)',
+    rf'(?P<value>\d{{1,5}}){_GAP}(?P<name>.+)',
+    r'(?P<name>.+?)\s*[,;:\t]\s*(?P<value>\d{1,5})',
+)
+# Published ADE20K checkpoints use the first synonym of every class but this one.
+_ADE20K_NAMES = {'television': 'television receiver'}
+
+
+@dataclass
+class ClassList:
+    file: str
+    names: list[str]
+    values: list[int] | None = None  # where the file states them
+    coloured: bool = False  # they were stated as colours
+
+
+def read_class_list(folder: Folder) -> ClassList | None:
+    """The class list nearest to the top of the folder, if there is one."""
+    files = [file for file in folder.files if name_of(file).lower() in FILE_NAMES]
+    if not files:
+        return None
+    file = min(files, key=lambda file: (file.count('/'), FILE_NAMES.index(name_of(file).lower())))
+    lines = [line.strip() for line in folder.read_text(file).splitlines()]
+    lines = [line for line in lines if line.strip(',;') and not re.match(r'#(?![0-9a-fA-F]{6}\b)', line)]
+    if name_of(file).lower() == 'objectinfo150.txt':
+        names = [line.split(None, 4)[-1].split(',')[0].strip() for line in lines[1:]]
+        found = ClassList(file, [_ADE20K_NAMES.get(name, name) for name in names], list(range(1, len(names) + 1)))
+    else:
+        has_header = file.lower().endswith('.csv') and lines and not re.search(r'\d', lines[0])
+        found = _parse(folder, file, lines[1:] if has_header else lines)
+    if not found.names:
+        raise UserError(f'{folder.root / file} is empty. Write one class name on each line.')
+    # Several values may share a name, which merges them.
+    repeated = [entry for entry, count in Counter(found.values or found.names).items() if count > 1]
+    if repeated:
+        names = [name for name, key in zip(found.names, found.values or found.names, strict=True) if key in repeated]
+        raise UserError(f'{folder.root / file} has lines that cannot be told apart: {quoted(names)}.')
+    return found
+
+
+def _parse(folder: Folder, file: str, lines: list[str]) -> ClassList:
+    for form in _FORMS:
+        matches = [match for line in lines if (match := re.fullmatch(form, line[:500]))]
+        if len(matches) == len(lines):
+            names = [match['name'].strip(' "') for match in matches]
+            if 'rgb' not in form:
+                return ClassList(file, names, [int(match['value']) for match in matches])
+            return ClassList(file, names, [_colour(match['rgb']) for match in matches], coloured=True)
+        if len(matches) > len(lines) / 2:
+            odd = next(line for line in lines if not re.fullmatch(form, line[:500]))
+            raise UserError(f'{folder.root / file}: give {odd!r} a value or colour, as the other lines have.')
+    if file.lower().endswith('.csv') and re.search('[,;]', lines[0]):
+        raise UserError(f'{folder.root / file} must have the columns name,r,g,b or value,name.')
+    return ClassList(file, lines)
+
+
+def _colour(text: str) -> int:
+    channels = list(bytes.fromhex(text[1:])) if text[0] == '#' else [int(part) for part in re.split(_GAP, text)]
+    return int(colour_values(np.array(channels)))

@@ -1,0 +1,93 @@
+"""Turning the pixels of a mask file into labels.
+
+A pixel's *value* is its index or grey level. A colour that is not grey has the value COLOUR + 0xRRGGBB.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from swin_dense.data.images import ImageError, open_image, orientation, upright
+from swin_dense.data.spec import ignore_index
+
+COLOUR = 1 << 24
+
+
+@dataclass(frozen=True)
+class MaskCoding:
+    labels: dict[int, int | None]  # by value; None is ignored
+    num_classes: int
+    palette_colours: bool = False  # a palette image is read by its colours, not its indices
+
+    def read(self, mask_path: str | Path) -> np.ndarray:
+        """(H, W) labels, with `ignore_index(num_classes)` for ignored pixels."""
+        with open_image(mask_path) as image:
+            values = read_values(image, mask_path)
+            if self.palette_colours and image.mode == 'P':
+                values = palette_values(image).take(values)
+        if values.dtype.itemsize <= 2:
+            labels = self._table.take(values)
+        else:
+            known = np.array(sorted(self.labels))
+            index = known.searchsorted(values).clip(max=len(known) - 1)
+            labels = np.where(known[index] == values, self._labels_of(known.tolist())[index], -1)
+        if labels.min() < 0:
+            raise ImageError(mask_path, f'{describe(int(values[labels < 0][0]))} belongs to no class.')
+        return labels.astype(np.uint8 if self.num_classes <= 255 else np.uint16)
+
+    def relabel(self, labels: Sequence[int], num_classes: int) -> 'MaskCoding':
+        """The coding in which label k has become labels[k]."""
+        moved = {value: None if label is None else labels[label] for value, label in self.labels.items()}
+        return replace(self, labels=moved, num_classes=num_classes)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return MaskCoding, (self.labels, self.num_classes, self.palette_colours)  # without the cached table
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        table = np.full(2**16, -1, np.int32)
+        values = [value for value in self.labels if 0 <= value < len(table)]
+        table[values] = self._labels_of(values)
+        return table
+
+    def _labels_of(self, values: list[int]) -> np.ndarray:
+        labels = (self.labels[value] for value in values)
+        return np.array([ignore_index(self.num_classes) if label is None else label for label in labels], np.int32)
+
+
+def read_values(image: Image.Image, path: str | Path) -> np.ndarray:
+    """(H, W) values of an open mask; the indices of a palette image."""
+    if image.mode in ('RGB', 'RGBA', 'LA', 'PA', 'CMYK'):
+        if any(';16' in str(tile.args) for tile in getattr(image, 'tile', [])[:1]):
+            raise ImageError(path, 'a 16-bit mask must have one channel. Save it as a grey PNG.')
+        pixels = np.asarray(image.convert('RGBA'))
+        values = np.where(pixels[..., 3] == 0, 0, colour_values(pixels))
+    else:
+        values = np.asarray(image.convert('L') if image.mode == '1' else image)
+    if values.dtype.kind == 'f':
+        if not np.array_equal(values, values.round()):
+            raise ImageError(path, 'holds fractions. A mask holds a whole number for each class.')
+        values = values.astype(np.int32)
+    return upright(values, orientation(image))
+
+
+def palette_values(image: Image.Image) -> np.ndarray:
+    """The value of the colour at each of the 256 indices."""
+    palette = image.getpalette() or []
+    return colour_values(np.array(palette + [0] * (768 - len(palette))).reshape(256, 3))
+
+
+def colour_values(colours: np.ndarray) -> np.ndarray:
+    """(..., 3 or more) channels to (...) values."""
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def describe(value: int) -> str:
+    if value < COLOUR:
+        return f'value {value}'
+    return f'colour {value >> 16 & 255} {value >> 8 & 255} {value & 255}'

@@ -1,0 +1,116 @@
+"""From a folder in any known layout to a checked DatasetSpec."""
+
+import gc
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from swin_dense.data import coco, masks, yolo
+from swin_dense.data.folder import Folder, Options
+from swin_dense.data.spec import DatasetSpec, Level, Sample, quoted
+from swin_dense.errors import UserError
+
+VALIDATION_SHARE = 0.2
+
+
+def read_folder(root: str | Path, *, splits: Sequence[str] = ('train', 'val'), **options: Any) -> DatasetSpec:
+    """Read and check a folder. `options` are the fields of `Options`; `splits=('val',)` is enough for testing.
+
+    A folder that cannot be understood raises UserError. Every other problem is among the result's findings.
+    """
+    known = [field.name for field in fields(Options)]
+    if unknown := sorted(set(options) - set(known)):
+        raise UserError(f'Unknown data options {quoted(unknown)}. The options are {quoted(known)}.')
+    root = Path(root).expanduser().absolute()
+    if not root.is_dir():
+        raise UserError(f'{root} is not a folder. Give the folder that holds the images and their labels.')
+    folder = Folder(root, Options(**options), tuple(splits))
+    with _without_collection():
+        spec = _read_layout(folder)
+    if 'val' not in spec.splits:
+        _make_split(folder, spec)
+    spec.splits = {split: spec.splits.get(split, []) for split in splits}
+    _check_splits(folder, spec)
+    spec.findings = folder.findings()
+    return spec
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's cycle collector would walk the millions of new lists of a large annotation file again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _read_layout(folder: Folder) -> DatasetSpec:
+    task = folder.options.task
+    mask_files = masks.find_masks(folder) if task in (None, 'semantic') else []
+    if task != 'semantic':
+        for find, read in ((coco.find_annotations, coco.read_coco), (yolo.find_descriptions, yolo.read_yolo)):
+            if files := find(folder):
+                if mask_files:
+                    raise UserError(
+                        f'{folder.root} has both objects ({files[0]}) and masks ({mask_files[0]}). '
+                        'Choose with --task boxes, --task instances or --task semantic.'
+                    )
+                return read(folder, files)
+    if mask_files:
+        return masks.read_masks(folder, mask_files)
+    expected = []
+    if task != 'semantic':
+        expected += ['COCO JSON (annotations/instances_train.json)', 'YOLO labels with a data.yaml']
+    if task in (None, 'semantic'):
+        expected += ['a mask for each image (images/NAME.jpg and masks/NAME.png)']
+    raise UserError(f'Found no labels in {folder.root}. Expected {", or ".join(expected)}.')
+
+
+def _make_split(folder: Folder, spec: DatasetSpec) -> None:
+    """Hold out images by a hash of their names, which no library version, file order or location changes."""
+
+    def source(sample: Sample) -> bytes:
+        # Roboflow's augmented copies of one photograph, NAME.rf.HASH.jpg, must stay on one side.
+        return hashlib.sha256(os.fsencode(sample.path.stem.partition('.rf.')[0])).digest()
+
+    samples = spec.splits['train']
+    sources = sorted({source(sample) for sample in samples})
+    held_out = set(sources[: max(1, round(len(sources) * VALIDATION_SHARE))] if len(sources) > 1 else [])
+    spec.splits = {'train': [], 'val': []}
+    for sample in samples:
+        spec.splits['val' if source(sample) in held_out else 'train'].append(sample)
+    spec.made_split = True
+    message = f'no validation split: {len(spec.splits["val"])} of {len(samples)} images are held out, always the same.'
+    advice = (
+        'Give video frames a split of your own.' if 'train' in folder.splits else '--val-split all scores them all.'
+    )
+    folder.report('note', '', f'{message} {advice}')
+
+
+def _check_splits(folder: Folder, spec: DatasetSpec) -> None:
+    if any(finding.level == 'error' for finding in folder.findings()):
+        return  # what follows would only repeat their consequences
+    for split, samples in spec.splits.items():
+        if not samples:
+            folder.report('error', '', f'the {split} split has no images. Add some, in a folder or file named {split}.')
+        elif spec.task != 'semantic':
+            used = {item.label for sample in samples for item in sample.instances if not item.crowd}
+            absent = [name for label, name in enumerate(spec.classes) if label not in used]
+            if not used:
+                folder.report('error', '', f'the {split} split has no objects. Check that its labels were exported.')
+            elif absent:
+                level: Level = 'warning' if split == 'train' else 'note'
+                folder.report(level, '', f'the {split} split has no objects of {quoted(absent)}.')
+    training = {str(sample.path) for sample in spec.splits.get('train', [])}
+    shared = [sample.path for sample in spec.splits.get('val', []) if str(sample.path) in training]
+    if shared:
+        folder.report(
+            'warning', shared[0], f'is in both splits ({len(shared)} such images), so scores will be too high.'
+        )

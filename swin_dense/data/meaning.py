@@ -1,0 +1,149 @@
+"""Working out which class each mask value stands for. What the class list and the values leave open is asked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from swin_dense.data.class_list import ClassList
+from swin_dense.data.coding import COLOUR, describe
+from swin_dense.data.folder import Folder
+from swin_dense.errors import UserError
+
+Meaning = dict[int, str | None]  # class name by value, in label order; None is ignored
+VOID_NAMES = {'void', 'ignore', 'ignored', 'unlabeled', 'unlabelled'}
+BACKGROUND_NAMES = {'background', 'bg', *VOID_NAMES}
+# An unnamed 0 that covers more of the pixels than this may be a background. In ADE20K and CamVid it is far below.
+BACKGROUND_SHARE = 0.25
+MAX_UNNAMED = 64
+
+
+@dataclass
+class Evidence:
+    pixels: Counter[int]  # by value, over all masks
+    ade_layout: bool
+    one_with_255: bool  # some mask holds both 1 and 255
+
+    @property
+    def zero_share(self) -> float:
+        return self.pixels[0] / self.pixels.total()
+
+
+def find_meaning(folder: Folder, listed: ClassList | None, seen: Evidence) -> Meaning:
+    """Values missing from the result belong to no class; the caller reports the files that hold them."""
+    if listed and listed.values:
+        meaning: Meaning = dict(zip(listed.values, listed.names, strict=True))
+    elif binary := _binary(folder, listed.names if listed else [], seen):
+        meaning = binary
+    elif listed:
+        meaning = _by_position(folder, listed, seen)
+    else:
+        meaning = _unnamed(folder, seen)
+    if 0 not in meaning:
+        background = 0 in seen.pixels and _unlisted_zero_is_class(folder, seen)
+        meaning = {0: 'background', **meaning} if background else {**meaning, 0: None}
+    if 255 not in meaning and 255 in seen.pixels and folder.options.mask_255 == 'class':
+        raise UserError(f'{folder.root}: say which class 255 is, by writing the lines of classes.txt as "VALUE name".')
+    for value in (255, 65535, -1):
+        meaning.setdefault(value, None)
+    voids = [value for value, name in meaning.items() if name and _bare(name) in VOID_NAMES]
+    if len(set(meaning.values()) - {None}) - len(voids) >= 2:
+        meaning.update(dict.fromkeys(value for value in voids if value or folder.options.mask_zero != 'class'))
+    for value, choice in ((0, folder.options.mask_zero), (255, folder.options.mask_255)):
+        if choice == 'ignore':
+            meaning[value] = None
+    return meaning
+
+
+def _binary(folder: Folder, names: list[str], seen: Evidence) -> Meaning | None:
+    """0 and one other value. Both must be classes, since a single class leaves nothing to learn."""
+    marks = set(seen.pixels) - {0}
+    if len(names) > 2 or folder.options.mask_zero == 'ignore':
+        return None
+    if marks == {1, 255}:
+        choice = folder.options.mask_255
+        if choice is None and not (seen.one_with_255 and names):
+            raise _ask_255(folder, seen)
+        marks = marks if choice == 'class' else {1}
+    elif len(marks) != 1 or (len(names) == 2 and marks == {2}):
+        return None
+    if len(names) == 2 and _bare(names[1]) in BACKGROUND_NAMES:
+        names = names[::-1]
+    back, front = ['background', 'foreground'] if not names else ['background', *names][-2:]
+    return {0: back, **dict.fromkeys(sorted(marks), front)}
+
+
+def _by_position(folder: Folder, listed: ClassList, seen: Evidence) -> Meaning:
+    """Decide whether the lines of the class list count from 0 or from 1."""
+    names, choice = listed.names, folder.options.mask_zero
+    count = len(names)
+    if any(value >= COLOUR for value in seen.pixels):
+        raise UserError(
+            f'{folder.root / listed.file} gives no colours, but the masks have {_listing(sorted(seen.pixels))}. '
+            'Write each line as "name R G B".'
+        )
+    top = max((value for value in seen.pixels if value != 255 or count > 255), default=0)
+    if top == 65535:
+        top = max((value for value in seen.pixels if value < top and (value != 255 or count > 255)), default=0)
+    if _bare(names[0]) in BACKGROUND_NAMES and not (choice == 'ignore' and top == count):
+        first = 0
+    elif choice:
+        first = int(choice == 'ignore' or top == count)
+    elif top >= count:  # past the end of the list, the reading that explains more leaves the fewest files to report
+        first = int(count in seen.pixels)
+    elif top == count - 1 and 0 in seen.pixels and (255 in seen.pixels or not seen.ade_layout):
+        first = 0
+    elif seen.ade_layout and 255 not in seen.pixels and (top < count - 1 or 0 not in seen.pixels):
+        first = 1
+    else:
+        raise UserError(
+            f'{folder.root}: the masks go up to {top} and {listed.file} has {count} names, so {names[0]!r} could be '
+            f'value 0 or value 1. Pass --mask-zero class if it is 0, or --mask-zero ignore if 0 is unlabelled.'
+        )
+    return dict(enumerate(names, first))
+
+
+def _unnamed(folder: Folder, seen: Evidence) -> Meaning:
+    values = sorted(set(seen.pixels) - {65535, -1})
+    if len(values) > MAX_UNNAMED:
+        raise UserError(
+            f'{folder.root}: the masks hold {len(values)} different values. If these are classes, name them in '
+            'classes.txt. If the masks were once JPEG or were resized smoothly, export them again as PNG.'
+        )
+    if 0 in values and folder.options.mask_zero is None:
+        raise _ask_zero(folder, seen)
+    if 255 in values and folder.options.mask_255 is None:
+        raise _ask_255(folder, seen)
+    return {value: f'class_{value}' if value < COLOUR else f'class_{value - COLOUR:06x}' for value in values}
+
+
+def _unlisted_zero_is_class(folder: Folder, seen: Evidence) -> bool:
+    if folder.options.mask_zero:
+        return folder.options.mask_zero == 'class'
+    if seen.zero_share > BACKGROUND_SHARE:
+        if not seen.ade_layout:
+            raise _ask_zero(folder, seen)
+        message = f'value 0 covers {seen.zero_share:.0%} of the pixels, and the ADE20K layout ignores it.'
+        folder.report('warning', '', f'{message} If it is a background to be learnt, pass --mask-zero class.')
+    return False
+
+
+def _ask_zero(folder: Folder, seen: Evidence) -> UserError:
+    return UserError(
+        f'{folder.root}: no class is named for mask value 0 (black), which covers {seen.zero_share:.0%} of the pixels. '
+        'Pass --mask-zero class if it is a background to be learnt, or --mask-zero ignore if it is unlabelled.'
+    )
+
+
+def _ask_255(folder: Folder, seen: Evidence) -> UserError:
+    return UserError(
+        f'{folder.root}: the masks have {_listing(sorted(seen.pixels))}. '
+        'Pass --mask-255 class if 255 is foreground, or --mask-255 ignore if it is unlabelled.'
+    )
+
+
+def _listing(values: Sequence[int]) -> str:
+    return ', '.join(map(describe, values[:20])) + (', ...' if len(values) > 20 else '')
+
+
+def _bare(name: str) -> str:
+    return name.strip('_').lower()

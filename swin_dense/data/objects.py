@@ -1,0 +1,109 @@
+"""Checking one object's box, mask and area, and deciding whether a set of objects has masks."""
+
+from pathlib import Path
+from typing import Any
+
+from pycocotools import mask as coco_mask
+
+from swin_dense.data.folder import Folder
+from swin_dense.data.rle import covers, to_rle
+from swin_dense.data.spec import Instance, Kind, Sample
+from swin_dense.errors import UserError
+
+Box = tuple[float, float, float, float]
+Mask = list[list[float]] | dict[str, Any]
+# Published ground truth overshoots the edge by rounding. Clipping that would change published scores.
+EDGE_TOLERANCE = 1.0
+
+
+class BadObject(ValueError):
+    """An object that cannot be understood. The text continues a sentence that names it."""
+
+
+def clean_polygons(polygons: list[Any], box: Box | None) -> list[list[float]]:
+    if not isinstance(polygons[0], list):
+        polygons = [polygons]
+    for polygon in polygons:
+        if not isinstance(polygon, list) or len(polygon) % 2:
+            raise BadObject('has a polygon that is not a list x1, y1, x2, y2, ...')
+        if len(polygon) < 6:
+            kept = [part for part in polygons if not isinstance(part, list) or len(part) >= 6]
+            if kept:
+                return clean_polygons(kept, box)
+            # A point or a line has no inside. An empty list is no mask at all.
+            return [outline(box)] if box and any(polygons) else []
+    return polygons
+
+
+def clean_rle(size: list[int], counts: str | list[int], sample: Sample) -> dict[str, Any]:
+    if size != [sample.height, sample.width]:
+        raise BadObject(f'has a mask of size {size}, but the image has [{sample.height}, {sample.width}]')
+    if not covers(counts, sample.height * sample.width):
+        raise BadObject('has a damaged RLE mask: its counts do not add up to the image')
+    return to_rle({'size': size, 'counts': counts}, sample.height, sample.width)
+
+
+def outline(box: Box) -> list[float]:
+    x1, y1, x2, y2 = box
+    return [x1, y1, x2, y1, x2, y2, x1, y2]
+
+
+def bounds(mask: Mask) -> Box:
+    if isinstance(mask, dict):
+        x, y, width, height = coco_mask.toBbox(mask).tolist()
+        return x, y, x + width, y + height
+    xs, ys = ([value for polygon in mask for value in polygon[axis::2]] for axis in (0, 1))
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def measure(item: Instance, sample: Sample) -> float:
+    """The mask's area, or else the box's."""
+    if item.segmentation:
+        return float(coco_mask.area(to_rle(item.segmentation, sample.height, sample.width)))
+    x1, y1, x2, y2 = item.box
+    return (x2 - x1) * (y2 - y1)
+
+
+def add_object(folder: Folder, file: str | Path, sample: Sample, item: Instance) -> None:
+    """Give the sample an object, clipped to the image. An area of 0 is worked out here."""
+    x1, y1, x2, y2 = item.box
+    width, height, slack = sample.width, sample.height, EDGE_TOLERANCE
+    if x1 < -slack or y1 < -slack or x2 > width + slack or y2 > height + slack:
+        where = f'the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) in {sample.path.name} ({width}x{height})'
+        if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
+            folder.report('warning', file, f'{where} is outside the image, and left out.', 'boxes outside their image')
+            return
+        folder.report('warning', file, f'{where} passes the edge, and is clipped.', 'clipped boxes')
+        item.box = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
+        if not item.segmentation:
+            item.area = 0
+    elif x1 == x2 or y1 == y2:
+        folder.report('warning', file, f'a box in {sample.path.name} has no width or no height.', 'empty boxes')
+    if item.area <= 0:
+        item.area = measure(item, sample)
+    sample.instances.append(item)
+
+
+def settle_task(folder: Folder, splits: dict[str, list[Sample]]) -> Kind:
+    """Leave every object with a mask ('instances') or none ('boxes')."""
+    samples = [sample for split in splits.values() for sample in split]
+    objects = [item for sample in samples for item in sample.instances]
+    bare = [sample for sample in samples for item in sample.instances if not (item.segmentation or item.crowd)]
+    any_mask = any(item.segmentation for item in objects)
+    task = folder.options.task
+    if task == 'instances' and objects and not any_mask:
+        raise UserError(f'{folder.root} has boxes but no masks. Leave out --task instances.')
+    if bare and any_mask and task != 'boxes':
+        result = 'Their boxes serve as masks.'
+        if task is None:
+            result = 'Only boxes are used. To train masks, outline them, or pass --task instances to fill their boxes.'
+        folder.report('warning', bare[0].path, f'{len(bare)} of {len(objects)} objects have no mask. {result}')
+    if task == 'boxes' or not any_mask or (bare and task is None):
+        for item in objects:
+            item.segmentation = None
+        return 'boxes'
+    for item in objects:
+        item.segmentation = item.segmentation or [outline(item.box)]
+    if task is None and all(item.segmentation == [outline(item.box)] for item in objects):
+        folder.report('note', '', "every mask is just its object's box. --task boxes trains faster.")
+    return 'instances'

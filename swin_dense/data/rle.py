@@ -1,0 +1,39 @@
+"""COCO's run-length encoding of masks."""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+
+def to_rle(segmentation: list[list[float]] | dict[str, Any], height: int, width: int) -> dict[str, Any]:
+    """Polygons or either kind of RLE, as compressed RLE with text counts."""
+    rle: Any
+    if isinstance(segmentation, dict):
+        rle = segmentation
+        if isinstance(rle['counts'], list):
+            rle = coco_mask.frPyObjects(rle, height, width)
+    elif polygons := [polygon for polygon in segmentation if len(polygon) >= 6]:
+        rle = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
+    else:
+        return to_rle({'size': [height, width], 'counts': [height * width]}, height, width)
+    counts = rle['counts']
+    return {'size': list(rle['size']), 'counts': counts.decode() if isinstance(counts, bytes) else counts}
+
+
+def covers(counts: str | list[int], pixels: int) -> bool:
+    """Whether the runs add up to an image of this size. pycocotools can hang or misread on ones that do not."""
+    if isinstance(counts, list):
+        return sum(counts) == pixels and min(counts) >= 0
+    # A run is written as 5-bit digits, lowest first. Bit 32 says that a digit follows, bit 16 of the last is the sign.
+    digits = np.frombuffer(counts.encode(), np.uint8).astype(np.int64) - 48
+    if not len(digits) or digits[-1] & 32 or (digits >> 6).any():
+        return False
+    ends = np.flatnonzero(digits < 32)
+    starts = np.concatenate(([0], ends[:-1] + 1))
+    digits &= 31
+    digits[ends] -= (digits[ends] & 16) * 2
+    runs = np.add.reduceat(digits << 5 * (np.arange(len(digits)) - starts.repeat(ends - starts + 1)), starts)
+    # From the fourth on, a run is stored as its difference from the last run of the same colour.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return bool(runs.sum() == pixels and runs.min() >= 0)
