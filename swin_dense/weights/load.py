@@ -35,7 +35,8 @@ def load_weights(
     embedding are resized to fit. `mode` changes that:
 
     - 'exact': nothing may be missing or resized.
-    - 'pretrained': only the backbone is loaded, and keys that match its `optional_weights` may be absent on one side.
+    - 'pretrained': a dense model takes only its backbone. Keys that match the backbone's `optional_weights` may be
+      absent on either side.
     - 'finetune': layers that depend on the classes keep their present values when the count differs, or when
       `classes` differs from the file's names. Mask, semantic and auxiliary heads that the model lacks are dropped.
     """
@@ -47,7 +48,7 @@ def load_weights(
         checkpoint = read_checkpoint(checkpoint)
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         module = module.module
-    if mode == 'pretrained':
+    if mode == 'pretrained' and not _is_classifier(module):
         module = getattr(module, 'backbone', module)
 
     layout, weights = to_official(checkpoint.state_dict)
@@ -77,16 +78,23 @@ def _select(weights: Weights, module: nn.Module, source: str) -> Weights:
         weights[embedding] = embedding_as_grid(weights[embedding])
     if not hasattr(module, 'backbone'):
         return backbone_of(weights)
-    if isinstance(getattr(module, 'head', None), nn.Linear):
+    if _is_classifier(module):
         return {key.replace('backbone.norm.', 'backbone.norm3.'): value for key, value in weights.items()}
-    if all(key.startswith(('backbone.', 'head.')) for key in weights) and any(
-        not key.startswith(('backbone.', 'head.')) for key in module.state_dict()
-    ):
+    state = module.state_dict()
+    if _is_headless(weights) and not _is_headless(state) and weights.keys() & state.keys():
         raise UserError(
             f'{source} holds a backbone only, with no detection or segmentation heads. '
             f'To train from it, pass --cfg-options model.backbone.pretrained={source}'
         )
     return weights
+
+
+def _is_classifier(module: nn.Module) -> bool:
+    return isinstance(getattr(module, 'head', None), nn.Linear)
+
+
+def _is_headless(weights: Weights) -> bool:
+    return all(key.startswith(('backbone.', 'head.')) for key in weights)
 
 
 def _set_aside_for_finetuning(

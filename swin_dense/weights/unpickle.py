@@ -32,7 +32,7 @@ class Skipped:
 def _log_statistic(owner: Any, name: Any) -> None:
     """Stands in for `getattr`, through which mmengine's HistoryBuffer pickles four of its methods."""
     if owner is not Skipped or name not in ('min', 'max', 'mean', 'current'):
-        raise pickle.UnpicklingError('GLOBAL getattr')
+        raise pickle.UnpicklingError('GLOBAL getattr is not allowed here')
 
 
 _STAND_INS: list[Any] = [
@@ -73,7 +73,7 @@ def unpickle(path: Path) -> Any:
         with _only_stand_ins(), path.open('rb') as file:
             return torch.load(file, map_location='cpu', weights_only=True)
     except pickle.UnpicklingError as error:
-        if refused := re.search(r'GLOBAL ([\w.]+)', str(error)):
+        if refused := re.search(r'GLOBAL ([\w.]+) ', str(error)):
             raise UserError(
                 f'Refused {path}: loading it would run code ({refused[1]}). Nothing was run. '
                 'Ask its author for the weights alone, as a state dict or a .safetensors file.'
