@@ -1,0 +1,52 @@
+"""The shipped configs at a width that a test can afford."""
+
+from pathlib import Path
+
+from mmengine import Config
+
+CONFIGS = Path(__file__).parents[1] / 'configs'
+_CHANNEL_KEYS = {
+    'channels',
+    'conv_out_channels',
+    'fc_out_channels',
+    'feat_channels',
+    'feedforward_channels',
+    'in_channels',
+    'out_channels',
+    'proposal_feature_channel',
+}
+_COUNT_KEYS = {'num', 'max_per_img', 'num_proposals'}
+
+
+def _reduce(node, classes):
+    if isinstance(node, list):
+        return [_reduce(item, classes) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _reduce(value, classes) for key, value in node.items()}
+    node |= {key: 64 for key in _CHANNEL_KEYS & node.keys() if isinstance(node[key], int)}
+    node |= dict.fromkeys(_COUNT_KEYS & node.keys(), 12)
+    if 'num_classes' in node and 'fusion_level' not in node:
+        node['num_classes'] = classes
+    if node.get('type') == 'SyncBN':
+        node['type'] = 'BN'
+    return node
+
+
+def reduced_config(name, classes=3):
+    """All heads 64 wide, 12 RoIs, and a backbone of widths 8 to 64 with no pretrained weights and no drop path."""
+    config = Config.fromfile(next(CONFIGS.rglob(f'{name}.py')))
+    config.model = _reduce(config.model.to_dict(), classes)
+    model, widths = config.model, [8, 16, 32, 64]
+    if model.backbone.type == 'ResNet':
+        model.backbone.update(stem_channels=2, base_channels=2, init_cfg=None)
+    else:
+        model.backbone.update(embed_dims=8, depths=(2,) * 4, num_heads=(1, 1, 2, 2), drop_path_rate=0, pretrained=None)
+    if 'decode_head' in model:
+        model.data_preprocessor.size = (64, 96)
+        model.auxiliary_head.in_channels = widths[2]
+    pyramid = model.get('neck') or model.decode_head
+    (pyramid[-1] if isinstance(pyramid, list) else pyramid).in_channels = [
+        widths[i] for i in model.backbone.out_indices
+    ]
+    return config
