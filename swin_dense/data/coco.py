@@ -1,6 +1,7 @@
 """Reading COCO annotations, in the standard layout or as a labelling tool exports them."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -16,9 +17,14 @@ _OTHER_TASKS = ('captions_', 'person_keypoints_', 'stuff_', 'panoptic_', 'image_
 
 
 def find_annotations(folder: Folder) -> list[str]:
+    """The COCO files. A damaged file with a likely name counts, so that reading it reports it."""
+
+    def counts(file: str) -> bool:
+        likely = bool(re.search('annot|coco|label|result|train|val|test', name_of(file).lower()))
+        return name_of(file).startswith('instances_') or may_be_coco(folder.root / file, if_damaged=likely)
+
     files = [file for file in folder.files if file.lower().endswith('.json')]
-    files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
-    return [file for file in files if name_of(file).startswith('instances_') or may_be_coco(folder.root / file)]
+    return [file for file in files if not name_of(file).startswith(_OTHER_TASKS) and counts(file)]
 
 
 def read_coco(folder: Folder, files: list[str]) -> DatasetSpec:

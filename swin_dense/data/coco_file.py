@@ -63,15 +63,15 @@ def parse(folder: Folder, file: str | Path) -> CocoFile:
         raise UserError(f'{path} is cut short or is not UTF-8 JSON ({error}). Export it again.') from error
 
 
-def may_be_coco(path: Path) -> bool:
-    """False for a whole JSON file about something else. A damaged one counts, so that reading it reports it."""
+def may_be_coco(path: Path, if_damaged: bool) -> bool:
+    """Tell annotations from other JSON without parsing. An empty or cut file cannot be told, and gives `if_damaged`."""
     try:
         with path.open('rb') as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content[-256:].rstrip()[-1:] not in (b'}', b']'):
-                return True
+                return if_damaged
             return content.find(b'"images"') >= 0 and content.find(b'"file_name"') >= 0
     except (OSError, ValueError):
-        return True
+        return if_damaged
 
 
 def plain_id(value: Id | None) -> Id | None:

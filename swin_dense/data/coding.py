@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from swin_dense.data.images import ImageError, open_image, orientation, upright
+from swin_dense.data.images import ImageError, is_deep_colour, open_image, orientation, upright
 from swin_dense.data.spec import ignore_index
 
 COLOUR = 1 << 24
@@ -61,9 +61,10 @@ class MaskCoding:
 
 def read_values(image: Image.Image, path: str | Path) -> np.ndarray:
     """(H, W) values of an open mask; the indices of a palette image."""
+    tag = orientation(image)
+    if is_deep_colour(image):
+        raise ImageError(path, 'a 16-bit mask must have one channel. Save it as a grey PNG.')
     if image.mode in ('RGB', 'RGBA', 'LA', 'PA', 'CMYK'):
-        if any(';16' in str(tile.args) for tile in getattr(image, 'tile', [])[:1]):
-            raise ImageError(path, 'a 16-bit mask must have one channel. Save it as a grey PNG.')
         pixels = np.asarray(image.convert('RGBA'))
         values = np.where(pixels[..., 3] == 0, 0, colour_values(pixels))
     else:
@@ -72,7 +73,7 @@ def read_values(image: Image.Image, path: str | Path) -> np.ndarray:
         if not np.array_equal(values, values.round()):
             raise ImageError(path, 'holds fractions. A mask holds a whole number for each class.')
         values = values.astype(np.int32)
-    return upright(values, orientation(image))
+    return upright(values, tag)
 
 
 def palette_values(image: Image.Image) -> np.ndarray:

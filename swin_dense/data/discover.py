@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from swin_dense.data import coco, masks, yolo
+from swin_dense.data import coco, masks, pairs, yolo
 from swin_dense.data.folder import Folder, Options
 from swin_dense.data.spec import DatasetSpec, Level, Sample, quoted
 from swin_dense.errors import UserError
@@ -25,7 +25,7 @@ def read_folder(root: str | Path, *, splits: Sequence[str] = ('train', 'val'), *
     known = [field.name for field in fields(Options)]
     if unknown := sorted(set(options) - set(known)):
         raise UserError(f'Unknown data options {quoted(unknown)}. The options are {quoted(known)}.')
-    root = Path(root).expanduser().absolute()
+    root = Path(root).expanduser().resolve()
     if not root.is_dir():
         raise UserError(f'{root} is not a folder. Give the folder that holds the images and their labels.')
     folder = Folder(root, Options(**options), tuple(splits))
@@ -53,7 +53,7 @@ def _without_collection() -> Iterator[None]:
 
 def _read_layout(folder: Folder) -> DatasetSpec:
     task = folder.options.task
-    mask_files = masks.find_masks(folder) if task in (None, 'semantic') else []
+    mask_files = pairs.find_masks(folder) if task in (None, 'semantic') else []
     if task != 'semantic':
         for find, read in ((coco.find_annotations, coco.read_coco), (yolo.find_descriptions, yolo.read_yolo)):
             if files := find(folder):
@@ -74,15 +74,20 @@ def _read_layout(folder: Folder) -> DatasetSpec:
 
 
 def _make_split(folder: Folder, spec: DatasetSpec) -> None:
-    """Hold out images by a hash of their names, which no library version, file order or location changes."""
+    """Hold out images by a hash of their relative paths, which no library version, file order or location changes."""
 
     def source(sample: Sample) -> bytes:
         # Roboflow's augmented copies of one photograph, NAME.rf.HASH.jpg, must stay on one side.
-        return hashlib.sha256(os.fsencode(sample.path.stem.partition('.rf.')[0])).digest()
+        name = sample.path.as_posix().removeprefix(folder.root.as_posix()).partition('.rf.')[0]
+        return hashlib.sha256(os.fsencode(name)).digest()
 
     samples = spec.splits['train']
-    sources = sorted({source(sample) for sample in samples})
-    held_out = set(sources[: max(1, round(len(sources) * VALIDATION_SHARE))] if len(sources) > 1 else [])
+    with_objects = {source(sample) for sample in samples if sample.instances}
+    held_out: set[bytes] = set()
+    # Drawn apart, so that both splits have objects even where most images have none.
+    for sources in (with_objects, {source(sample) for sample in samples} - with_objects):
+        if len(sources) > 1:
+            held_out.update(sorted(sources)[: max(1, round(len(sources) * VALIDATION_SHARE))])
     spec.splits = {'train': [], 'val': []}
     for sample in samples:
         spec.splits['val' if source(sample) in held_out else 'train'].append(sample)

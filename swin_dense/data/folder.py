@@ -25,7 +25,7 @@ Result = TypeVar('Result')
 class Options:
     """What a folder cannot say for itself. The command line has a flag for each."""
 
-    task: str | None = None
+    task: str | None = None  # 'detection' is boxes or instances, whichever the objects allow
     train_split: str | None = None
     val_split: str | None = None
     mask_zero: str | None = None
@@ -33,7 +33,7 @@ class Options:
 
     def __post_init__(self) -> None:
         choices = {
-            'task': ('boxes', 'instances', 'semantic'),
+            'task': ('boxes', 'instances', 'semantic', 'detection'),
             'mask_zero': ('class', 'ignore'),
             'mask_255': ('class', 'ignore'),
         }
@@ -78,9 +78,9 @@ class Folder:
         for split, chosen in (('val', options.val_split), ('train', options.train_split)):
             if chosen and chosen.lower() in path.lower():
                 return split
-        split = named_split(path)
-        passed_over = (split == 'train' and options.train_split) or (split == 'val' and options.val_split)
-        return 'test' if passed_over else split
+        named = named_split(path)
+        passed_over = (named == 'train' and options.train_split) or (named == 'val' and options.val_split)
+        return 'test' if passed_over else named
 
     def choose_splits(self, present: Collection[str | None]) -> dict[str, str | None]:
         """Which of the folder's parts, as `split_of` names them, to read as 'train' and as 'val'."""

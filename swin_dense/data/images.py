@@ -4,6 +4,7 @@ An image is read as a viewer shows it: turned upright by its EXIF tag, transpare
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,7 +33,7 @@ class ImageError(UserError):
     def __init__(self, file: object, problem: str = '') -> None:
         # A loader worker re-raises the error from its text alone.
         super().__init__(f'{file}: {problem}' if problem else str(file))
-        self.problem = problem
+        self.file, self.problem = file, problem
 
 
 class Header(NamedTuple):
@@ -51,16 +52,17 @@ def read_image(source: str | Path | Image.Image | np.ndarray) -> np.ndarray:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f'An image is a path, a PIL image or a NumPy array, not {type(source).__name__}.')
     with open_image(source) as image:
-        if _is_deep_colour(image):
+        tag = orientation(image)
+        if is_deep_colour(image):
             # Pillow would keep the top byte only. OpenCV turns a TIFF upright by itself.
             pixels = _opencv_pixels(source, cv2.IMREAD_UNCHANGED)
-            return _to_rgb(pixels if image.format == 'TIFF' else upright(pixels, orientation(image)))
+            return _to_rgb(pixels if image.format == 'TIFF' else upright(pixels, tag))
         if image.format in JPEG_FORMATS and image.mode in ('RGB', 'L') and _ends_properly(image, source):
             # OpenCV is quicker, but cannot be trusted to report a truncated file.
             pixels = _opencv_pixels(source, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
         else:
             pixels = _pillow_pixels(image)
-        return _to_rgb(upright(pixels, orientation(image)))
+        return _to_rgb(upright(pixels, tag))
 
 
 def image_size(path: str | Path) -> tuple[int, int]:
@@ -126,8 +128,14 @@ def orientation(image: Image.Image) -> int:
     # Without the second test, Pillow decodes a whole PNG to look for the tag.
     if image.format == 'TIFF' or 'exif' not in image.info:
         return 1
-    value = image.getexif().get(ExifTags.Base.Orientation)
+    value = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
+
+
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether a file that is not yet loaded has several channels of 16 bits."""
+    deep = any(re.search(';16[BLN]', str(tile.args)) for tile in getattr(image, 'tile', [])[:1])
+    return deep and image.mode in ('RGB', 'RGBA')
 
 
 def upright(pixels: np.ndarray, tag: int) -> np.ndarray:
@@ -168,10 +176,6 @@ def _ends_properly(image: Image.Image, path: str | Path) -> bool:
     with open(path, 'rb', buffering=0) as file:
         file.seek(-len(mark), os.SEEK_END)
         return file.read() == mark
-
-
-def _is_deep_colour(image: Image.Image) -> bool:
-    return image.mode in ('RGB', 'RGBA') and any(';16' in str(tile.args) for tile in getattr(image, 'tile', [])[:1])
 
 
 def _opencv_pixels(path: str | Path, flags: int) -> np.ndarray:

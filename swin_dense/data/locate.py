@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swin_dense.data.folder import Folder, name_of, named_split, parent_of
-from swin_dense.data.masks import is_mask_folder
+from swin_dense.data.pairs import is_mask_folder
 
 
 def locate_images(folder: Folder, file: str, names: Sequence[str]) -> list[Path | None]:

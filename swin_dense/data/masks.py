@@ -1,28 +1,20 @@
 """Reading folders of images and masks, the ADE20K layout among them."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from swin_dense.data.class_list import ClassList, read_class_list
 from swin_dense.data.coding import COLOUR, MaskCoding, describe, palette_values, read_values
-from swin_dense.data.folder import SPLIT_WORD, Folder, name_of, parent_of, stem_of
-from swin_dense.data.images import JPEG_FORMATS, ImageError, is_image, open_image
+from swin_dense.data.folder import Folder
+from swin_dense.data.images import JPEG_FORMATS, ImageError, open_image
 from swin_dense.data.meaning import Evidence, Meaning, find_meaning
+from swin_dense.data.pairs import pair_masks
 from swin_dense.data.spec import DatasetSpec, Sample, quoted
-from swin_dense.errors import UserError
 
-_MASK_WORD = re.compile(
-    r'(?<![a-z])(masks?|labels?|ann|(train|val|test)?annot|annotations?|gt|ground_?truth|segs?|segmentations?'
-    r'|segmentationclass)(?![a-z])'
-)
-_IMAGE_WORD = re.compile(r'(?<![a-z])(images?|imgs?|jpegimages|dir)(?![a-z])')
-_MASK_ENDING = re.compile(r'[_.-](mask|label|gt|seg|segmentation|l)$')
 MAX_VALUES = 10_000  # in one mask
 
 
@@ -35,23 +27,8 @@ class Scan:
     palette: dict[int, int]  # the colour of each index in use; empty unless it is a palette image
 
 
-@lru_cache(maxsize=4096)
-def is_mask_folder(path: str) -> bool:
-    """The last part that tells decides, as in segmentation/images."""
-    for part in reversed(path.lower().split('/')):
-        if _MASK_WORD.search(part) or _IMAGE_WORD.search(part):
-            return bool(_MASK_WORD.search(part))
-    return False
-
-
-def find_masks(folder: Folder) -> list[str]:
-    """Images in a mask folder, or named like NAME_mask.png."""
-    files = filter(is_image, folder.files)
-    return [file for file in files if is_mask_folder(parent_of(file)) or stem_of(file).lower().endswith('_mask')]
-
-
 def read_masks(folder: Folder, masks: list[str]) -> DatasetSpec:
-    pairs = _pair(folder, masks)
+    pairs = pair_masks(folder, masks)
     parts = folder.choose_splits(pairs)
     listed = read_class_list(folder)
     splits: dict[str, list[Sample]] = {}
@@ -65,72 +42,35 @@ def read_masks(folder: Folder, masks: list[str]) -> DatasetSpec:
         # Testing must read the values as training did, and the validation masks alone may lack a class.
         training = [folder.root / mask for _, mask in pairs.get('train', pairs.get(None, [])) if mask]
         evidence += filter(None, Folder(folder.root).read_each(_scan, training))
-    by_colour = _use_palette_colours(listed, evidence)
-    if by_colour:
-        for scan in evidence:
-            scan.pixels = _palette_pixels(scan)
-    pixels: Counter[int] = Counter()
-    for scan in evidence:
-        pixels.update(scan.pixels)
-    if listed and listed.coloured and max(pixels) < COLOUR and not set(pixels) <= {0, 255, *(listed.values or [])}:
-        listed = replace(listed, values=None)  # the colours are for display, and the masks hold indices
-    both = any(1 in scan.pixels and 255 in scan.pixels for scan in evidence)
-    meaning = find_meaning(folder, listed, Evidence(pixels, _is_ade(masks), both))
-    classes = list(dict.fromkeys(name for name in meaning.values() if name))
+    meaning, by_colour = _interpret(folder, listed, evidence, _is_ade(masks))
     _report_values(folder, listed, meaning, scans)
+    classes = list(dict.fromkeys(name for name in meaning.values() if name))
     position = {name: label for label, name in enumerate(classes)}
     labels = {value: position[name] if name else None for value, name in meaning.items()}
+    for sample in (sample for samples in splits.values() for sample in samples):
+        assert sample.mask_path
+        present = {labels.get(value) for value in scans[sample.mask_path].pixels}
+        sample.mask_labels = tuple(sorted(label for label in present if label is not None))
     coding = MaskCoding(labels, len(classes), by_colour)
     return DatasetSpec(folder.root, 'semantic', classes, splits, layout='masks', coding=coding)
 
 
+def _interpret(folder: Folder, listed: ClassList | None, scans: list[Scan], ade_layout: bool) -> tuple[Meaning, bool]:
+    """What the values mean, and whether palette images go by colour. If they do, their scans are restated so."""
+    by_colour = _use_palette_colours(listed, scans)
+    pixels: Counter[int] = Counter()
+    for scan in scans:
+        if by_colour:
+            scan.pixels = _palette_pixels(scan)
+        pixels.update(scan.pixels)
+    if listed and listed.coloured and max(pixels) < COLOUR and not set(pixels) <= {0, 255, *(listed.values or [])}:
+        listed = replace(listed, values=None)  # the colours are for display, and the masks hold indices
+    both = any(1 in scan.pixels and 255 in scan.pixels for scan in scans)
+    return find_meaning(folder, listed, Evidence(pixels, ade_layout, both)), by_colour
+
+
 def _is_ade(masks: list[str]) -> bool:
     return any(mask.startswith(('annotations/training/', 'annotations/validation/')) for mask in masks)
-
-
-@lru_cache(maxsize=4096)
-def _place(path: str) -> tuple[str, ...]:
-    """What images/train/city and masks/train/city have in common."""
-    rest = SPLIT_WORD.sub('', _IMAGE_WORD.sub('', _MASK_WORD.sub('', path.lower())))
-    return tuple(re.findall(r'[^\W_]+', rest))
-
-
-def _pair(folder: Folder, masks: list[str]) -> dict[str | None, list[tuple[str, str | None]]]:
-    """(image, mask) by split. The mask is None where it is missing."""
-    exact, shortened = defaultdict(list), defaultdict(list)
-    for mask in masks:
-        exact[stem_of(mask).lower()].append(mask)
-        shortened[_MASK_ENDING.sub('', stem_of(mask).lower())].append(mask)
-    unused = set(masks)
-    found: dict[str, list[str]] = {}
-    for image in [file for file in folder.files if is_image(file) and file not in unused]:
-        stem, place = stem_of(image).lower(), parent_of(image)
-        candidates = exact.get(stem) or shortened.get(stem) or shortened.get(name_of(image).lower(), [])
-        candidates = [mask for mask in candidates if folder.split_of(parent_of(mask)) in (None, folder.split_of(place))]
-        found[image] = [mask for mask in candidates if _place(parent_of(mask)) == _place(place)] or candidates
-        if len(found[image]) > 1:
-            found[image] = [mask for mask in found[image] if stem_of(mask) == stem_of(image)] or found[image]
-    labelled = {parent_of(image) for image, candidates in found.items() if candidates}
-    if not labelled:
-        raise UserError(f'No image in {folder.root} has the name of a mask such as {masks[0]}. Name each pair alike.')
-    pairs = defaultdict(list)
-    owners: dict[str, str] = {}
-    for image, candidates in found.items():
-        split = folder.split_of(parent_of(image))
-        if len(candidates) > 1:
-            raise UserError(f'{folder.root / image} has two masks, {candidates[0]} and {candidates[1]}. Keep one.')
-        if candidates and owners.setdefault(candidates[0], image) != image:
-            message = f'fits both {owners[candidates[0]]} and {image}. Give each image a mask of its own.'
-            folder.report('error', candidates[0], message, 'shared masks')
-        if parent_of(image) in labelled or split in ('train', 'val'):
-            pairs[split].append((image, candidates[0] if candidates else None))
-        elif split is None:
-            folder.report('note', image, 'is left out: nothing in its folder has a mask.', 'images without masks')
-    in_use = {parent_of(mask) for mask in owners}
-    for mask in masks:
-        if mask not in owners and parent_of(mask) in in_use:
-            folder.report('warning', mask, 'is left out: its image is missing.', 'masks without an image')
-    return pairs
 
 
 def _read_split(folder: Folder, pairs: list[tuple[str, str | None]], scans: dict[Path, Scan]) -> list[Sample]:
@@ -199,11 +139,10 @@ def _report_values(folder: Folder, listed: ClassList | None, meaning: Meaning, s
     reading += [f'{describe(value)} is ignored' for value in sorted(seen - {0, 1, 255}) if not meaning.get(value, True)]
     if reading:
         folder.report('note', source, f'in the masks, {", ".join(reading)}.')
-    if len({meaning.get(value, '') for value in seen} - {None}) < 2:
-        folder.report(
-            'warning', '', 'the masks hold fewer than two classes, so any prediction of one scores perfectly.'
-        )
-    absent = {name for name in meaning.values() if name} - {meaning.get(value) for value in seen}
-    if absent:
-        from_list = [name for name in dict.fromkeys(meaning.values()) if name in absent]
-        folder.report('warning', source, f'no mask has pixels of {quoted(from_list)}.')
+    present = {meaning.get(value, '') for value in seen} - {None}
+    if not present:
+        folder.report('error', '', 'every pixel of the masks is ignored. Check --mask-zero and --mask-255.')
+    elif len(present) == 1:
+        folder.report('warning', '', 'the masks hold one class only, so predicting it everywhere scores perfectly.')
+    if absent := [name for name in dict.fromkeys(meaning.values()) if name and name not in present]:
+        folder.report('warning', source, f'no mask has pixels of {quoted(absent)}.')

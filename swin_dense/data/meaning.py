@@ -81,18 +81,25 @@ def _by_position(folder: Folder, listed: ClassList, seen: Evidence) -> Meaning:
             f'{folder.root / listed.file} gives no colours, but the masks have {_listing(sorted(seen.pixels))}. '
             'Write each line as "name R G B".'
         )
-    top = max((value for value in seen.pixels if value != 255 or count > 255), default=0)
-    if top == 65535:
-        top = max((value for value in seen.pixels if value < top and (value != 255 or count > 255)), default=0)
+    voids = {65535, -1} if count > 255 else {255, 65535, -1}
+    top = max(set(seen.pixels) - voids, default=0)
+    # Where nothing else marks unlabelled pixels, the ADE20K layout suggests that 0 does.
+    like_ade = seen.ade_layout and not voids & set(seen.pixels) and _bare(names[-1]) not in VOID_NAMES
     if _bare(names[0]) in BACKGROUND_NAMES and not (choice == 'ignore' and top == count):
         first = 0
     elif choice:
-        first = int(choice == 'ignore' or top == count)
-    elif top >= count:  # past the end of the list, the reading that explains more leaves the fewest files to report
+        first = int(choice == 'ignore' or count in seen.pixels)
+    elif top == count and 0 in seen.pixels and not like_ade:
+        raise UserError(
+            f'{folder.root}: the masks run from 0 to {top}, but {listed.file} has only {count} names. Pass --mask-zero '
+            'ignore if 0 is unlabelled, or --mask-zero class if it is a background to be learnt. '
+            f'If 0 is {names[0]!r} and {top} is unlabelled, add a last line "void" to {listed.file} instead.'
+        )
+    elif top >= count:  # values past the end of the list are reported with their files
         first = int(count in seen.pixels)
-    elif top == count - 1 and 0 in seen.pixels and (255 in seen.pixels or not seen.ade_layout):
+    elif top == count - 1 and 0 in seen.pixels and not like_ade:
         first = 0
-    elif seen.ade_layout and 255 not in seen.pixels and (top < count - 1 or 0 not in seen.pixels):
+    elif like_ade and (top < count - 1 or 0 not in seen.pixels):
         first = 1
     else:
         raise UserError(

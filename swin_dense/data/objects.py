@@ -90,7 +90,7 @@ def settle_task(folder: Folder, splits: dict[str, list[Sample]]) -> Kind:
     objects = [item for sample in samples for item in sample.instances]
     bare = [sample for sample in samples for item in sample.instances if not (item.segmentation or item.crowd)]
     any_mask = any(item.segmentation for item in objects)
-    task = folder.options.task
+    task = None if folder.options.task == 'detection' else folder.options.task
     if task == 'instances' and objects and not any_mask:
         raise UserError(f'{folder.root} has boxes but no masks. Leave out --task instances.')
     if bare and any_mask and task != 'boxes':

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
@@ -19,6 +20,17 @@ def to_rle(segmentation: list[list[float]] | dict[str, Any], height: int, width:
         return to_rle({'size': [height, width], 'counts': [height * width]}, height, width)
     counts = rle['counts']
     return {'size': list(rle['size']), 'counts': counts.decode() if isinstance(counts, bytes) else counts}
+
+
+def resized_rle(
+    segmentation: list[list[float]] | dict[str, Any], scale: float, size: tuple[int, int]
+) -> dict[str, Any]:
+    """The mask in a copy of its image that is scaled to `size`, (width, height)."""
+    if isinstance(segmentation, list):
+        return to_rle([[value * scale for value in polygon] for polygon in segmentation], size[1], size[0])
+    # Transposed, the column-major mask of pycocotools is the row-major array that OpenCV wants.
+    mask = cv2.resize(coco_mask.decode(segmentation).T, size[::-1], interpolation=cv2.INTER_NEAREST)
+    return to_rle(dict(coco_mask.encode(mask.T)), size[1], size[0])
 
 
 def covers(counts: str | list[int], pixels: int) -> bool:

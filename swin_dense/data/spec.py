@@ -41,6 +41,7 @@ class Sample:
     height: int
     instances: list[Instance] = field(default_factory=list)
     mask_path: Path | None = None  # the label map; for detection, the COCO-Stuff map if there is one
+    mask_labels: tuple[int, ...] = ()  # the labels that occur in a semantic mask
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,20 @@ class DatasetSpec:
             raise UserError('\n'.join(lines))
 
     def with_classes(self, names: Sequence[str]) -> 'DatasetSpec':
-        """The same data, labelled by position in a model's class list. Spaces around a name do not count."""
+        """The same data, labelled by position in a model's class list. Spaces around a name do not count.
+
+        A category that an annotation file lists but never uses need not be among the names.
+        """
         position = {name.strip(): label for label, name in enumerate(names)}
-        unknown = [name for name in self.classes if name not in position]
+        used = {item.label for split in self.splits.values() for sample in split for item in sample.instances}
+        needed = [name for label, name in enumerate(self.classes) if label in used or not used]
+        unknown = [name for name in needed if name not in position]
         if unknown:
             raise UserError(
                 f'{self.root} has classes that the model does not know: {quoted(unknown)}. '
                 f'The model has {quoted(names)}. Spell the names alike, or train on this data.'
             )
-        labels = [position[name] for name in self.classes]
+        labels = [position.get(name, -1) for name in self.classes]
         splits = self.splits
         if labels != list(range(len(labels))):
             splits = {name: [relabel(sample, labels) for sample in samples] for name, samples in splits.items()}
@@ -100,7 +106,8 @@ class DatasetSpec:
 
 def relabel(sample: Sample, labels: Sequence[int]) -> Sample:
     """A copy of the sample in which label k has become labels[k]."""
-    return replace(sample, instances=[replace(item, label=labels[item.label]) for item in sample.instances])
+    instances = [replace(item, label=labels[item.label]) for item in sample.instances]
+    return replace(sample, instances=instances, mask_labels=tuple(labels[label] for label in sample.mask_labels))
 
 
 def fill_ids(ids: Sequence[object]) -> list[int]:
