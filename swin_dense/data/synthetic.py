@@ -18,7 +18,7 @@ SEMANTIC_CLASSES = ('background', *SHAPES)
 
 # Each outline as the radii of evenly spaced corners, and a hue per class, so that a hundred steps are enough to learn.
 _RADII = ([0.85] * 48, [1.05] * 4, [1.15, 0.62] * 5)
-_HUES = (0.99, 0.57, 0.12)
+_HUES = (0.57, 0.01, 0.13)
 _MOST_HIDDEN = 0.25
 
 

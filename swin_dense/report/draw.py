@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageOps
+from PIL import Image
 
 from swin_dense.report.tags import Colour, Tagger, colour, render_tag, text_size
 from swin_dense.rle import Rle, decode_crop
@@ -35,7 +35,7 @@ def draw_instances(
     sizes = np.clip(sides // 8 * 2, 10, tagger.size).astype(int).tolist()
 
     for index in np.argsort(-sides, kind='stable'):
-        line = max(1, sizes[index] // 8)
+        line = max(1 + int(sides[index] > 64), sizes[index] // 8)
         if rles is not None and (rle := rles[index]) is not None:
             _paint_mask(picture, rle, colours[index], line)
         cv2.rectangle(picture, boxes[index, :2].tolist(), (boxes[index, 2:] - 1).tolist(), colours[index], line)
@@ -58,7 +58,7 @@ def _paint_mask(picture: np.ndarray, rle: Rle, paint: Colour, line: int) -> None
     tint = np.column_stack([0.58 * np.eye(3), 0.42 * np.array(paint)])
     cv2.copyTo(cv2.transform(region, tint), mask.view(np.uint8), region)
     outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x, y))
-    cv2.drawContours(picture, outlines, -1, paint, line, cv2.LINE_AA)
+    cv2.drawContours(picture, outlines, -1, paint, max(1, line // 2), cv2.LINE_AA)
 
 
 def draw_label_map(image: np.ndarray, label_map: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
@@ -90,7 +90,7 @@ def _name_regions(tagger: Tagger, label_map: np.ndarray, class_names: Sequence[s
         if label >= len(class_names) or area < coarse.size / 1000:
             continue
         depth = cv2.distanceTransform(np.pad(coarse == label, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
-        spots = []
+        spots: list[tuple[float, ...]] = []
         while len(spots) < 6 and depth.any():
             y, x = divmod(int(depth.argmax()), depth.shape[1])
             spots.append(((x + 0.5) * step, (y + 0.5) * step, 0.5, 0.5))
@@ -108,7 +108,12 @@ def contact_sheet(images: Sequence[np.ndarray], captions: Sequence[str], columns
     sheet = Image.new('RGB', (columns * pitch_x + _GAP, math.ceil(len(images) / columns) * pitch_y + _GAP), _PAPER)
     for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
         x, y = _GAP + index % columns * pitch_x, _GAP + index // columns * pitch_y
-        sheet.paste(ImageOps.pad(Image.fromarray(image), (width, height), color=(238, 240, 243)), (x, y))
+        zoom = min(width / image.shape[1], height / image.shape[0])
+        small = Image.fromarray(image).resize(
+            (max(1, round(image.shape[1] * zoom)), max(1, round(image.shape[0] * zoom)))
+        )
+        sheet.paste((238, 240, 243), (x, y, x + width, y + height))
+        sheet.paste(small, (x + (width - small.width) // 2, y + (height - small.height) // 2))
         sheet.paste(Image.fromarray(render_tag(caption, 14, _PAPER, width)), (x, y + height + 2))
     return np.array(sheet)
 

@@ -1,0 +1,184 @@
+"""Prediction on a large image, one overlapping tile at a time.
+
+An object on a seam is seen in pieces. Two pieces are one object when they agree in the strip that both tiles see.
+Judging by that strip alone joins objects of any size, and keeps neighbours apart.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+import numpy as np
+
+from swin_dense.errors import UserError
+from swin_dense.result import Result
+from swin_dense.rle import Rle, decode_crop, encode_crop
+
+MIN_TILE = 32
+_SAME_OBJECT = 0.5  # IoU inside the shared strip
+_EDGE = 0.02  # a box that ends within this share of the tile from a seam is taken to be cut by it
+
+
+@dataclass
+class _Tile:
+    window: np.ndarray  # x1, y1, x2, y2 in the image
+    clear: np.ndarray  # the window less a margin along its seams: a box inside it is seen whole
+    pieces: list['_Piece']
+
+
+@dataclass(eq=False)
+class _Piece:
+    tile: _Tile
+    box: np.ndarray  # in the image's pixels
+    score: float
+    label: int
+    rle: Rle | None  # in the tile's pixels
+
+    def paste(self, canvas: np.ndarray, left: int, top: int) -> np.ndarray:
+        """Add the mask to a canvas whose corner lies at (left, top) in the image."""
+        assert self.rle is not None
+        mask, x, y = decode_crop(self.rle)
+        x, y = x + self.tile.window[0] - left, y + self.tile.window[1] - top
+        target = canvas[max(y, 0) : max(y + mask.shape[0], 0), max(x, 0) : max(x + mask.shape[1], 0)]
+        target |= mask[max(-y, 0) :, max(-x, 0) :][: target.shape[0], : target.shape[1]]
+        return canvas
+
+
+def check_tiling(size: int, overlap: float) -> None:
+    if size < MIN_TILE:
+        raise UserError(f'A tile of {size} pixels is too small. Give --tile at least {MIN_TILE}; 800 is typical.')
+    if not 0.05 <= overlap <= 0.5:
+        raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap}.')
+
+
+def predict_tiled(model: Callable[[np.ndarray], Result], image: np.ndarray, size: int, overlap: float = 0.25) -> Result:
+    """Run `model` on square tiles of an RGB array that share at least `overlap` of their side, and join the results."""
+    check_tiling(size, overlap)
+    height, width = image.shape[:2]
+    if max(height, width) <= size:
+        return model(image)
+    label_map = None
+    tiles = {}
+    rows, columns = (enumerate(_spans(length, size, overlap)) for length in (height, width))
+    for (row, (y, own_y)), (column, (x, own_x)) in product(rows, columns):
+        result = model(np.ascontiguousarray(image[y : y + size, x : x + size]))
+        if result.label_map is None:
+            tiles[row, column] = _make_tile(
+                result, np.array([x, y, min(x + size, width), min(y + size, height)]), image
+            )
+            continue
+        if label_map is None:
+            label_map = np.empty((height, width), np.min_scalar_type(len(result.class_names)))
+        inside = slice(own_y.start - y, own_y.stop - y), slice(own_x.start - x, own_x.stop - x)
+        label_map[own_y, own_x] = result.label_map[inside]
+    if label_map is not None:
+        return Result(class_names=result.class_names, image=image, label_map=label_map)
+
+    objects = sorted(_objects(tiles), key=_score, reverse=True)
+    return Result(
+        class_names=result.class_names,
+        image=image,
+        boxes=np.array([_hull(pieces) for pieces in objects], np.float32).reshape(-1, 4),
+        scores=np.array([_score(pieces) for pieces in objects], np.float32),
+        labels=np.array([pieces[0].label for pieces in objects], np.int64),
+        rles=None if result.rles is None else [_join_masks(pieces, height, width) for pieces in objects],
+    )
+
+
+def _spans(length: int, size: int, overlap: float) -> list[tuple[int, slice]]:
+    """Where each tile starts along one side, and the pixels that are nearer its middle than any other tile's."""
+    slack = max(length - size, 0)
+    starts = np.linspace(0, slack, math.ceil(slack / (size * (1 - overlap))) + 1).round().astype(int).tolist()
+    borders = [0, *((first + size + second) // 2 for first, second in pairwise(starts)), length]
+    return [(start, slice(*own)) for start, own in zip(starts, pairwise(borders), strict=True)]
+
+
+def _make_tile(result: Result, window: np.ndarray, image: np.ndarray) -> _Tile:
+    margin = _EDGE * (window[2:] - window[:2]).max()
+    is_seam = window != [0, 0, image.shape[1], image.shape[0]]
+    tile = _Tile(window, window + np.where(is_seam, margin, -np.inf) * [1, 1, -1, -1], [])
+    for index, box in enumerate(result.boxes + np.tile(window[:2], 2)):
+        rle = None if result.rles is None else result.rles[index]
+        tile.pieces.append(_Piece(tile, box, float(result.scores[index]), int(result.labels[index]), rle))
+    return tile
+
+
+def _objects(tiles: dict[tuple[int, int], _Tile]) -> Iterator[list[_Piece]]:
+    """Yield, for each object, the pieces that make it up."""
+    neighbours: dict[int, list[_Tile]] = {}
+    links = []
+    for (row, column), tile in tiles.items():
+        around = [place for place in product(range(row - 1, row + 2), range(column - 1, column + 2)) if place in tiles]
+        neighbours[id(tile)] = [tiles[place] for place in around]
+        links += [link for place in around if place > (row, column) for link in _links(tile, tiles[place])]
+
+    groups = {piece: [piece] for tile in tiles.values() for piece in tile.pieces}
+    for _, first, second in sorted(links, key=lambda link: -link[0]):
+        # What one tile saw as two objects stays two.
+        if {id(piece.tile) for piece in groups[first]}.isdisjoint(id(piece.tile) for piece in groups[second]):
+            joined = groups[first] + groups[second]
+            groups.update(dict.fromkeys(joined, joined))
+
+    for piece, group in groups.items():
+        if piece is not group[0]:
+            continue
+        hull = _hull(group)
+        whole = [member for member in group if _within(hull, member.tile.clear)]
+        if whole:
+            yield [max(whole, key=lambda member: member.score)]
+        # A cut piece is a false alarm if a tile that had the whole place in view found no such thing.
+        elif not any(_within(hull, tile.clear) for tile in neighbours[id(piece.tile)]):
+            yield group
+
+
+def _links(first: _Tile, second: _Tile) -> Iterator[tuple[float, _Piece, _Piece]]:
+    """Yield the pairs of pieces that may be one object, each with a strength that favours close and sure pairs."""
+    if not (first.pieces and second.pieces):
+        return
+    low, high = np.maximum(first.window, second.window)[:2], np.minimum(first.window, second.window)[2:]
+    ours, theirs = (
+        np.clip([piece.box for piece in tile.pieces], np.tile(low, 2), np.tile(high, 2)) for tile in (first, second)
+    )
+    common = _area(np.dstack([np.maximum(ours[:, None], theirs)[..., :2], np.minimum(ours[:, None], theirs)[..., 2:]]))
+    box_ious = common / np.maximum(_area(ours)[:, None] + _area(theirs) - common, 1e-6)
+    for i, j in np.argwhere(box_ious > 0):
+        one, other, iou = first.pieces[i], second.pieces[j], box_ious[i, j]
+        if one.label != other.label:
+            continue
+        if one.rle is not None:
+            # The boxes of a slanted object differ in the strip, as each takes in a part that the other tile lacks.
+            left, top = np.minimum(ours[i], theirs[j])[:2].astype(int)
+            right, bottom = np.ceil(np.maximum(ours[i], theirs[j])[2:]).astype(int)
+            a, b = (piece.paste(np.zeros((bottom - top, right - left), bool), left, top) for piece in (one, other))
+            if union := np.count_nonzero(a | b):
+                iou = np.count_nonzero(a & b) / union
+        if iou >= _SAME_OBJECT:
+            yield iou * math.sqrt(one.score * other.score), one, other
+
+
+def _join_masks(pieces: list[_Piece], height: int, width: int) -> Rle:
+    # Pasted masks may pass their boxes by a pixel.
+    left, top, right, bottom = _hull(pieces).astype(int) + np.array([-2, -2, 3, 3])
+    canvas = np.zeros((bottom - top, right - left), bool)
+    for piece in pieces:
+        piece.paste(canvas, left, top)
+    return encode_crop(canvas, left, top, height, width)
+
+
+def _score(pieces: list[_Piece]) -> float:
+    """The mean score, in which a tile counts by how much of the object it saw."""
+    return float(np.average([piece.score for piece in pieces], weights=[_area(piece.box) + 1 for piece in pieces]))
+
+
+def _hull(pieces: list[_Piece]) -> np.ndarray:
+    boxes = np.array([piece.box for piece in pieces])
+    return np.concatenate([boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)])
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(axis=-1)
+
+
+def _within(box: np.ndarray, window: np.ndarray) -> bool:
+    return bool((box[:2] >= window[:2]).all() and (box[2:] <= window[2:]).all())

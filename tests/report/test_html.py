@@ -1,0 +1,86 @@
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from swin_dense.report.content import Confusion, Example, Report
+from swin_dense.report.html import write_report
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+    def all(self, name):
+        return [attributes for tag, attributes in self.tags if tag == name]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def render(report):
+        write_report(tmp_path / 'report.html', report)
+        return Page((tmp_path / 'report.html').read_text(encoding='utf-8'))
+
+    return render
+
+
+def full_report(name, classes):
+    names = [f'{name}{index}' for index in range(classes)]
+    picture = np.zeros((20, 30, 3), np.uint8)
+    return Report(
+        name,
+        settings={name: name},
+        metrics={name: 0.5},
+        training=[{'step': 1, f'loss{name}': 1.0}],
+        evaluations=[{'step': 1, name: 0.5}],
+        per_class={name: {name: 0.5}},
+        precision_recall={name: np.linspace(1, 0, 101) for name in names},
+        confusion=Confusion(names, np.ones((classes, classes))),
+        worst=[Example(name, picture, picture)],
+    )
+
+
+@pytest.mark.parametrize('classes', [2, 30])
+def test_names_stay_text_and_the_page_stands_alone(render, classes):
+    name = '"\'></title><script>猫</script>&amp;'
+    page, plain = render(full_report(name, classes)), render(full_report('plain', classes))
+    assert [(tag, list(attrs)) for tag, attrs in page.tags] == [(tag, list(attrs)) for tag, attrs in plain.tags]
+    assert ''.join(page.text).count(name) == ''.join(plain.text).count('plain')
+    links = [attrs[key] for _, attrs in page.tags for key in ('src', 'href') if key in attrs]
+    assert all(link.startswith(('#', 'data:')) for link in links)
+    assert len(page.all('h2')) == 7
+
+
+def test_empty_parts_are_left_out(render):
+    report = Report('\udcff', precision_recall={'a': [-1] * 101}, confusion=Confusion(['a'], np.zeros((1, 1))))
+    assert render(report).all('h2') == []
+
+
+def test_missing_scores_are_not_shown_as_zero(render):
+    text = render(Report('t', metrics={'bbox_mAP': 0.0, 'a': None}, per_class={'x': {'AP': np.nan, 'n': 1200}})).text
+    assert (text.count('n/a'), text.count('0.000'), text.count('1,200')) == (2, 1, 1)
+
+
+def test_a_long_falling_loss_with_gaps_is_drawn_falling(render):
+    history = [{'step': step, 'loss': np.inf if step == 7 else 1 / step} for step in range(1, 20_000)]
+    (line,) = render(Report('t', training=history)).all('polyline')
+    points = np.array(re.split('[ ,]', line['points']), float).reshape(-1, 2)
+    assert len(points) == 300
+    assert (np.diff(points, axis=0) >= 0).all()
+    assert points[0, 1] < points[-1, 1]
+
+
+def test_confusion_rows_are_true_classes(render):
+    page = render(Report('t', confusion=Confusion(['a', 'unseen', 'b'], np.array([[1, 0, 3], [0, 0, 0], [0, 0, 5]]))))
+    assert 'a predicted as b: 75.0%, 3 pixels' in [cell.get('title') for cell in page.all('td')]
+    assert 'a → b' in page.text
+    assert 'unseen' not in page.text
