@@ -1,5 +1,6 @@
 """Reading the file that names the classes, and perhaps gives each one's value or colour in the masks."""
 
+import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ _FORMS = (
     rf'(?P<value>\d{{1,5}}){_GAP}(?P<name>.+)',
     r'(?P<name>.+?)\s*[,;:\t]\s*(?P<value>\d{1,5})',
 )
+_COLUMNS = {
+    **dict.fromkeys(['name', 'class', 'class name', 'class_name', 'class_names', 'label'], 'name'),
+    **dict.fromkeys(['value', 'pixel value', 'id', 'index'], 'value'),
+    **{title: title[0] for title in ('r', 'g', 'b', 'red', 'green', 'blue')},
+}
 # Published ADE20K checkpoints use the first synonym of every class but this one.
 _ADE20K_NAMES = {'television': 'television receiver'}
 
@@ -53,9 +59,10 @@ def read_class_list(folder: Folder) -> ClassList | None:
     if name_of(file).lower() == 'objectinfo150.txt':
         names = [line.split(None, 4)[-1].split(',')[0].strip() for line in lines[1:]]
         found = ClassList(file, [_ADE20K_NAMES.get(name, name) for name in names], list(range(1, len(names) + 1)))
+    elif file.lower().endswith('.csv') and lines and not re.search(r'\d', lines[0]):
+        found = _parse_table(folder, file, lines)
     else:
-        has_header = file.lower().endswith('.csv') and lines and not re.search(r'\d', lines[0])
-        found = _parse(folder, file, lines[1:] if has_header else lines)
+        found = _parse(folder, file, lines)
     if not found.names:
         raise UserError(f'{folder.root / file} is empty. Write one class name on each line.')
     # Several values may share a name, which merges them.
@@ -77,9 +84,23 @@ def _parse(folder: Folder, file: str, lines: list[str]) -> ClassList:
         if len(matches) > len(lines) / 2:
             odd = next(line for line in lines if not re.fullmatch(form, line[:500]))
             raise UserError(f'{folder.root / file}: give {odd!r} a value or colour, as the other lines have.')
-    if file.lower().endswith('.csv') and re.search('[,;]', lines[0]):
-        raise UserError(f'{folder.root / file} must have the columns name,r,g,b or value,name.')
     return ClassList(file, lines)
+
+
+def _parse_table(folder: Folder, file: str, lines: list[str]) -> ClassList:
+    """A CSV file with a header, whose columns are found by name."""
+    try:
+        header, *rows = csv.reader(lines, delimiter=max(',;\t', key=lines[0].count), skipinitialspace=True)
+        columns = [_COLUMNS.get(title.strip().lower()) for title in header]
+        records = [dict(zip(columns, row, strict=False)) for row in rows]
+        names = [record['name'].strip() for record in records]
+        if 'r' in columns:
+            colours = [_colour(' '.join(record[channel].strip() for channel in 'rgb')) for record in records]
+            return ClassList(file, names, colours, coloured=True)
+        return ClassList(file, names, [int(record['value']) for record in records] if 'value' in columns else None)
+    except (KeyError, ValueError, OverflowError, csv.Error) as error:
+        message = 'must have the columns name,r,g,b or value,name, filled with a name and whole numbers in every row.'
+        raise UserError(f'{folder.root / file} {message}') from error
 
 
 def _colour(text: str) -> int:

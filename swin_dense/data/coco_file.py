@@ -39,7 +39,7 @@ class Annotation(msgspec.Struct):
     category_id: Id | None = None
     bbox: list[Coordinate] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: list[list[Coordinate] | Coordinate] | Rle | None = None
     attributes: Any = None
 

@@ -39,7 +39,9 @@ def find_meaning(folder: Folder, listed: ClassList | None, seen: Evidence) -> Me
     else:
         meaning = _unnamed(folder, seen)
     if 0 not in meaning:
-        background = 0 in seen.pixels and _unlisted_zero_is_class(folder, seen)
+        # Stray values are errors whatever 0 means, and are the better thing to tell the user first.
+        strays = set(seen.pixels) - {0, 255, 65535, -1, *meaning}
+        background = 0 in seen.pixels and not strays and _unlisted_zero_is_class(folder, seen)
         meaning = {0: 'background', **meaning} if background else {**meaning, 0: None}
     if 255 not in meaning and 255 in seen.pixels and folder.options.mask_255 == 'class':
         raise UserError(f'{folder.root}: say which class 255 is, by writing the lines of classes.txt as "VALUE name".')

@@ -1,6 +1,7 @@
 """Reading YOLO folders: a data.yaml, and a text file of boxes or polygons for each image."""
 
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 
 from swin_dense.data import objects
-from swin_dense.data.class_list import FILE_NAMES, read_class_list
+from swin_dense.data.class_list import FILE_NAMES
 from swin_dense.data.folder import Folder, name_of, parent_of
 from swin_dense.data.images import is_image, list_images
 from swin_dense.data.objects import BadObject
@@ -20,7 +21,7 @@ def find_descriptions(folder: Folder) -> list[str]:
     """The data.yaml; failing that, a class list beside a labels folder, as Label Studio exports it."""
     files = [file for file in folder.files if file.lower().endswith(('.yaml', '.yml')) and file.count('/') < 2]
     found = [file for file in files if name_of(file).lower() in ('data.yaml', 'data.yml')]
-    found = found or [file for file in files if b'names' in folder.read_bytes(file)]
+    found = found or [file for file in files if re.search(rb'\bnames\s*:', folder.read_bytes(file))]
     if not found and any(file.endswith('.txt') and 'labels' in file.split('/') for file in folder.files):
         return [file for file in folder.files if name_of(file) == 'classes.txt'][:1]
     return found
@@ -59,10 +60,7 @@ def read_yolo(folder: Folder, files: list[str]) -> DatasetSpec:
 
 def _read_settings(folder: Folder, file: str) -> dict[str, Any]:
     if file.endswith('.txt'):
-        listed = read_class_list(folder)
-        assert listed
-        numbers = listed.values if listed.values and not listed.coloured else range(len(listed.names))
-        return {'names': {str(number): name for number, name in zip(numbers, listed.names, strict=True)}}
+        return {'names': folder.read_text(file).strip().splitlines()}
     try:
         # This loader builds only text, lists and dicts, so classes called "no" or "010" keep their names.
         settings = yaml.load(folder.read_bytes(file), yaml.BaseLoader)
@@ -77,6 +75,8 @@ def _read_names(folder: Folder, file: str, settings: dict[str, Any]) -> dict[int
         names = {str(number): name for number, name in enumerate(names)}
     if not (names and isinstance(names, dict) and all(k.isdecimal() and isinstance(v, str) for k, v in names.items())):
         raise UserError(f'{folder.root / file} does not name the classes. Add a line such as "names: [cat, dog]".')
+    if not all(name.strip() for name in names.values()):
+        raise UserError(f'{folder.root / file} has a class with an empty name. Give it one.')
     if settings.get('nc', str(len(names))) != str(len(names)):
         folder.report('error', file, f'"nc" does not match the {len(names)} entries of "names". Correct one of them.')
     return dict(sorted((int(number), name.strip()) for number, name in names.items()))

@@ -88,6 +88,7 @@ def test_layouts(tmp_path, image, mask):
     ('name', 'content'),
     [
         ('class_dict.csv', '\ufeffname,r,g,b\r\ncat,200,0,0\r\ndog, 0, 90, 30\r\nemu,128,128,128\r\n,,,\r\n'),
+        ('classes.csv', '"B";"G";"R";"Note";"Name"\n0;0;200;a;"cat"\n30;90;0;;dog\n128;128;128;"b;c";emu'),
         ('labelmap.txt', '# label:color_rgb:parts:actions\ncat:200,0,0::\ndog:0,90,30::\nemu:128,128,128::\n'),
     ],
 )
@@ -189,12 +190,21 @@ def test_jpeg_masks_are_named_as_the_cause(tmp_path):
     assert all('JPEG compression' in error for error in errors(tmp_path)) and errors(tmp_path)
 
 
+def test_masks_that_were_once_jpeg_are_named(tmp_path):
+    write_masks(
+        tmp_path,
+        lambda labels: (labels > 0) * np.arange(192, 256, dtype=np.uint8) + (labels < 0) * np.uint8(2),
+        ['a', 'b'],
+    )
+    assert 'once a JPEG' in errors(tmp_path)[0]
+
+
 def test_bad_files_are_named(tmp_path):
     masks = write_masks(tmp_path, from_zero) / 'masks'
     (masks / 'train/0.png').unlink()
     (masks / 'train/1.png').write_bytes(b'')
     (masks / 'train/2.png').write_bytes((masks / 'train/2.png').read_bytes()[:60])
-    save(masks / 'val/0.png', from_one(label_map(0))[:20])
+    save(masks / 'val/0.png', from_zero(label_map(0))[:20])
     expected = [
         'train/0.jpg: its mask is missing',
         'train/1.png: the file is empty',
