@@ -87,7 +87,9 @@ def _by_position(folder: Folder, listed: ClassList, seen: Evidence) -> Meaning:
     top = max(set(seen.pixels) - voids, default=0)
     # Where nothing else marks unlabelled pixels, the ADE20K layout suggests that 0 does.
     like_ade = seen.ade_layout and not voids & set(seen.pixels) and _bare(names[-1]) not in VOID_NAMES
-    if _bare(names[0]) in BACKGROUND_NAMES and not (choice == 'ignore' and top == count):
+    # A background is value 0, unless the values say otherwise: 0 is absent, or is a few pixels beside values 1 to N.
+    shifted = count in seen.pixels and (choice == 'ignore' or (like_ade and seen.zero_share <= BACKGROUND_SHARE))
+    if _bare(names[0]) in BACKGROUND_NAMES and 0 in seen.pixels and not shifted:
         first = 0
     elif choice:
         first = int(choice == 'ignore' or count in seen.pixels)

@@ -180,6 +180,20 @@ def test_an_unknown_value_is_named(tmp_path, paint, classes):
     assert str(path) in error
 
 
+def test_a_named_background_is_value_0_unless_the_values_disagree(tmp_path):
+    names = ['background', 'dog', 'emu']
+    for index, unlabelled in enumerate([0, 1]):
+        spec = read_folder(write_masks(tmp_path / str(index), painted(1, 2, 3, unlabelled), names, **ADE))
+        assert_reads(spec, names, painted(0, 1, 2, 0 if unlabelled else 255))
+    assert_reads(
+        read_folder(write_masks(tmp_path / 'zero', painted(0, 1, 2, 0), names, **ADE)), names, painted(0, 1, 2, 0)
+    )
+    assert (
+        'value 2 belongs to no class'
+        in errors(write_masks(tmp_path / 'short', painted(0, 1, 2, 0), names[:2], **ADE))[0]
+    )
+
+
 def test_colours_need_names(tmp_path):
     with pytest.raises(UserError, match=r'colour 200 0 0.*name R G B'):
         read_folder(write_masks(tmp_path, colours))
