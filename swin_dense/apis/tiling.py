@@ -1,12 +1,13 @@
 """Prediction on a large image, one overlapping tile at a time.
 
 An object on a seam is seen in pieces. Two pieces are one object when they agree in the strip that both tiles see.
-Judging by that strip alone joins objects of any size, and keeps neighbours apart.
+Judging by that strip alone joins objects of any size, and keeps neighbours apart. A detector outlines a whole object
+better than its pieces, so an object that no tile saw whole gets a further tile, centred on it.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 import numpy as np
@@ -18,9 +19,13 @@ from swin_dense.rle import Rle, decode_crop, encode_crop
 MIN_TILE = 32
 _SAME_OBJECT = 0.5  # IoU inside the shared strip
 _EDGE = 0.02  # a box that ends within this share of the tile from a seam is taken to be cut by it
+_WORTH_A_TILE = 0.2  # the score from which a cut object gets a further tile
+_LARGEST_TILE = 2  # how far a further tile may grow to hold its object, as a multiple of the tile size
+
+Model = Callable[[np.ndarray], Result]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Tile:
     window: np.ndarray  # x1, y1, x2, y2 in the image
     clear: np.ndarray  # the window less a margin along its seams: a box inside it is seen whole
@@ -52,21 +57,18 @@ def check_tiling(size: int, overlap: float) -> None:
         raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap}.')
 
 
-def predict_tiled(model: Callable[[np.ndarray], Result], image: np.ndarray, size: int, overlap: float = 0.25) -> Result:
+def predict_tiled(model: Model, image: np.ndarray, size: int, overlap: float = 0.25) -> Result:
     """Run `model` on square tiles of an RGB array that share at least `overlap` of their side, and join the results."""
     check_tiling(size, overlap)
     height, width = image.shape[:2]
     if max(height, width) <= size:
         return model(image)
     label_map = None
-    tiles = {}
-    rows, columns = (enumerate(_spans(length, size, overlap)) for length in (height, width))
-    for (row, (y, own_y)), (column, (x, own_x)) in product(rows, columns):
+    tiles = []
+    for (y, own_y), (x, own_x) in product(_spans(height, size, overlap), _spans(width, size, overlap)):
         result = model(np.ascontiguousarray(image[y : y + size, x : x + size]))
         if result.label_map is None:
-            tiles[row, column] = _make_tile(
-                result, np.array([x, y, min(x + size, width), min(y + size, height)]), image
-            )
+            tiles.append(_make_tile(result, np.array([x, y, min(x + size, width), min(y + size, height)]), image))
             continue
         if label_map is None:
             label_map = np.empty((height, width), np.min_scalar_type(len(result.class_names)))
@@ -75,6 +77,7 @@ def predict_tiled(model: Callable[[np.ndarray], Result], image: np.ndarray, size
     if label_map is not None:
         return Result(class_names=result.class_names, image=image, label_map=label_map)
 
+    tiles += _further_tiles(model, image, size, tiles)
     objects = sorted(_objects(tiles), key=_score, reverse=True)
     return Result(
         class_names=result.class_names,
@@ -104,19 +107,36 @@ def _make_tile(result: Result, window: np.ndarray, image: np.ndarray) -> _Tile:
     return tile
 
 
-def _objects(tiles: dict[tuple[int, int], _Tile]) -> Iterator[list[_Piece]]:
-    """Yield, for each object, the pieces that make it up."""
-    neighbours: dict[int, list[_Tile]] = {}
-    links = []
-    for (row, column), tile in tiles.items():
-        around = [place for place in product(range(row - 1, row + 2), range(column - 1, column + 2)) if place in tiles]
-        neighbours[id(tile)] = [tiles[place] for place in around]
-        links += [link for place in around if place > (row, column) for link in _links(tile, tiles[place])]
+def _further_tiles(model: Model, image: np.ndarray, size: int, grid: list[_Tile]) -> list[_Tile]:
+    """Look again at the objects that were seen only in pieces, the surest first, with at most as many tiles again."""
+    tiles: list[_Tile] = []
+    limits = np.array(image.shape[1::-1])
+    for pieces in sorted(_objects(grid), key=_score, reverse=True):
+        if _score(pieces) < _WORTH_A_TILE or len(tiles) == len(grid):
+            break
+        hull = _hull(pieces)
+        side = max(size, round(1.2 * (hull[2:] - hull[:2]).max()))
+        if side > _LARGEST_TILE * size or any(_within(hull, tile.clear) for tile in [pieces[0].tile, *tiles]):
+            continue
+        corner = np.clip((hull[:2] + hull[2:] - side) // 2, 0, np.maximum(limits - side, 0)).astype(int)
+        left, top, right, bottom = window = np.concatenate([corner, np.minimum(corner + side, limits)])
+        tiles.append(_make_tile(model(np.ascontiguousarray(image[top:bottom, left:right])), window, image))
+    return tiles
 
-    groups = {piece: [piece] for tile in tiles.values() for piece in tile.pieces}
+
+def _objects(tiles: list[_Tile]) -> Iterator[list[_Piece]]:
+    """Yield, for each object, the pieces that make it up."""
+    windows = np.array([tile.window for tile in tiles])
+    neighbours, links = {}, []
+    for index, tile in enumerate(tiles):
+        around = np.flatnonzero(((windows[:, :2] < tile.window[2:]) & (windows[:, 2:] > tile.window[:2])).all(axis=1))
+        neighbours[tile] = [tiles[other] for other in around]
+        links += [link for other in around if other > index for link in _links(tile, tiles[other])]
+
+    groups = {piece: [piece] for tile in tiles for piece in tile.pieces}
     for _, first, second in sorted(links, key=lambda link: -link[0]):
         # What one tile saw as two objects stays two.
-        if {id(piece.tile) for piece in groups[first]}.isdisjoint(id(piece.tile) for piece in groups[second]):
+        if {piece.tile for piece in groups[first]}.isdisjoint(piece.tile for piece in groups[second]):
             joined = groups[first] + groups[second]
             groups.update(dict.fromkeys(joined, joined))
 
@@ -126,10 +146,21 @@ def _objects(tiles: dict[tuple[int, int], _Tile]) -> Iterator[list[_Piece]]:
         hull = _hull(group)
         whole = [member for member in group if _within(hull, member.tile.clear)]
         if whole:
-            yield [max(whole, key=lambda member: member.score)]
+            yield [_consensus(whole)]
         # A cut piece is a false alarm if a tile that had the whole place in view found no such thing.
-        elif not any(_within(hull, tile.clear) for tile in neighbours[id(piece.tile)]):
+        elif not any(_within(hull, tile.clear) for tile in neighbours[piece.tile]):
             yield group
+
+
+def _consensus(views: list[_Piece]) -> _Piece:
+    """Average several whole views of one object, trusting the sure and central ones. The best view gives the mask."""
+    boxes, windows = np.array([view.box for view in views]), np.array([view.tile.window for view in views])
+    offsets = (boxes - windows).reshape(-1, 2, 2).sum(axis=1) / (windows[:, 2:] - windows[:, :2])  # -1 to 1
+    scores = np.array([view.score for view in views])
+    trust = scores * (1 - np.abs(offsets).max(axis=1)) ** 2 + 1e-9
+    # Averaged as changes to the best box, so that views which agree give exactly that box.
+    best = views[trust.argmax()]
+    return replace(best, box=best.box + np.average(boxes - best.box, 0, trust), score=scores.mean())
 
 
 def _links(first: _Tile, second: _Tile) -> Iterator[tuple[float, _Piece, _Piece]]:

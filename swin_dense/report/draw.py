@@ -32,7 +32,7 @@ def draw_instances(
     tagger = Tagger(picture)
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
     # Small objects in a large image get finer lines and letters, which would otherwise bury them.
-    sizes = np.clip(sides // 8 * 2, 10, tagger.size).astype(int).tolist()
+    sizes = np.clip(sides // 14 * 2, 10, tagger.size).astype(int).tolist()
 
     for index in np.argsort(-sides, kind='stable'):
         line = max(1 + int(sides[index] > 64), sizes[index] // 8)

@@ -89,3 +89,16 @@ def test_nothing_the_size_of_the_image_is_allocated():
 def test_senseless_tiles_are_refused(size, overlap):
     with pytest.raises(UserError, match='--tile'):
         predict_tiled(ColourModel(), np.zeros((9, 9, 3), np.uint8), size, overlap)
+
+
+def test_an_object_seen_only_in_pieces_gets_one_further_tile():
+    image = np.zeros((100, 175, 3), np.uint8)
+    image[30:70, 50:125, 0] = 255
+    seen = []
+
+    def model(tile):
+        seen.append(np.count_nonzero(tile))
+        return ColourModel()(tile)
+
+    assert predict_tiled(model, image, 100).boxes.tolist() == [[50, 30, 125, 70]]
+    assert seen == [40 * 50, 40 * 50, 40 * 75]
