@@ -120,8 +120,8 @@ class PasteJitter(BaseTransform):
         centre = origin + np.array([left, top]) + np.array(size) / 2
         angle, scale = np.random.uniform(-self.degrees, self.degrees), np.random.uniform(*self.scale)
         matrix = cv2.getRotationMatrix2D(centre.tolist(), angle, scale)
-        matrix[:, 2] += np.random.uniform(-self.shift, self.shift, 2) * size
-        return matrix
+        shift = np.random.uniform(-self.shift, self.shift, 2) * size
+        return np.column_stack([matrix[:, :2], matrix[:, 2] + shift])
 
 
 def _move_points(points: Any, matrix: np.ndarray) -> np.ndarray:

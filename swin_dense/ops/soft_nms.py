@@ -34,7 +34,7 @@ def soft_nms(
         return torch.zeros_like(scores, dtype=torch.long), scores
     corners = boxes.numpy(force=True)
     order = np.argsort(corners[:, 0], kind='stable')
-    x1, y1, x2, y2 = corners[order].T
+    x1, y1, x2, y2 = (corners[order, column] for column in range(4))
     edges = np.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)])
     final = scores.numpy(force=True)[order]
 
