@@ -10,9 +10,17 @@ from swin_dense.errors import UserError
 from swin_dense.swin.ablations import BiasOnlyAttention, NoBiasAttention, SlidingAttention, replace_attention
 from swin_dense.swin.archs import ARCHS, Arch, find_arch
 from swin_dense.swin.model import SwinTransformer
+from swin_dense.weights.layouts import backbone_of, to_official
+from swin_dense.weights.load import load_weights
+from swin_dense.weights.report import name_some
+from swin_dense.weights.zoo import imagenet_source
 
 with explain_missing_libraries():
     from mmengine.registry import MODELS
+
+    from swin_dense.compat.engine import repair_checkpoint_loading
+
+repair_checkpoint_loading()
 
 # Arguments of mmdet's and mmseg's Swin that all published models leave at these values.
 _FIXED = {
@@ -63,14 +71,28 @@ class SwinDense(SwinTransformer):
         self.pretrained = pretrained or (init_cfg['checkpoint'] if init_cfg else None)
 
     def init_weights(self) -> None:
-        from swin_dense.weights.load import load_weights
-
         if self.pretrained:
             load_weights(self, self._pretrained_source(self.pretrained), mode='pretrained')
 
-    def _pretrained_source(self, pretrained: str) -> str:
-        from swin_dense.weights.zoo import imagenet_source
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        """Serve mmengine's loader too, which would only warn about another layout and leave the weights random."""
+        stored = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        if stored:
+            weights = backbone_of(to_official(stored)[1])
+            misfits = [
+                key
+                for key, value in self.state_dict().items()
+                if (weights[key].shape != value.shape if key in weights else not key.startswith('norm'))
+            ]
+            if misfits:
+                raise UserError(
+                    f'These backbone weights are missing from the checkpoint or have another shape: '
+                    f"{name_some(misfits)}. To resize position tables, pass the file as the backbone's `pretrained`."
+                )
+            state_dict.update({prefix + key: value for key, value in weights.items()})
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
+    def _pretrained_source(self, pretrained: str) -> str:
         if pretrained not in ('imagenet', 'imagenet1k', 'imagenet22k'):
             return pretrained
         for name, size in ARCHS.items():

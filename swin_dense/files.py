@@ -25,3 +25,10 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f'Cannot write {path}: {error.strerror or error}. Any earlier copy is unchanged.') from error
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f'Cannot create the folder {path}: {error.strerror}. Choose another.') from error

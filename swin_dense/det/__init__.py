@@ -1,1 +1,6 @@
-"""Placeholder."""
+"""Detection and instance segmentation. Importing this package registers its parts with mmdet."""
+
+from swin_dense import backbone
+from swin_dense.det import dataset, global_attention, instaboost, tta
+
+__all__ = ['backbone', 'dataset', 'global_attention', 'instaboost', 'tta']

@@ -1,1 +1,6 @@
-"""Placeholder."""
+"""Semantic segmentation. Importing this package registers its parts with mmseg."""
+
+from swin_dense import backbone
+from swin_dense.seg import dataset, segmentor
+
+__all__ = ['backbone', 'dataset', 'segmentor']

@@ -1,0 +1,115 @@
+"""Building the model, the data and the evaluation that a config describes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import DATASETS, MODELS, DefaultScope
+from torch import nn
+
+from swin_dense.data.discover import read_folder
+from swin_dense.data.spec import DatasetSpec
+from swin_dense.engine.devices import predict_in_float32
+from swin_dense.engine.log import logger
+from swin_dense.errors import UserError
+from swin_dense.settings import as_plain, differences
+from swin_dense.stored_config import refuse_planted_code
+from swin_dense.tasks import task_of
+from swin_dense.weights.load import load_weights
+from swin_dense.weights.read import Checkpoint
+
+_FINDINGS_SHOWN = 8
+_STANDARD_DATA = {
+    'coco': ('coco', 'annotations/instances_{train,val}2017.json, train2017/ and val2017/'),
+    'ADEChallengeData2016': ('ade20k', 'images/{training,validation}/, annotations/ likewise, and objectInfo150.txt'),
+}
+
+
+@contextmanager
+def building(config: Config, part: str) -> Iterator[None]:
+    """Look types up in the config's own library, and blame a wrong name or argument on the config."""
+    task_of(config)
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        try:
+            yield
+        except (TypeError, KeyError, AssertionError) as error:
+            raise UserError(
+                f'Cannot build the {part} from the config: {str(error).split(" More details")[0]}'
+            ) from error
+
+
+def build_model(config: Config, synchronised: bool = False) -> Any:
+    """The model with random weights. SyncBN becomes BN unless several GPUs are `synchronised`."""
+    with building(config, 'model'):
+        model = MODELS.build(config.model.copy())
+    predict_in_float32(model)
+    return model if synchronised else revert_sync_batchnorm(model)
+
+
+def build_trained_model(config: Config, checkpoint: Checkpoint, classes: Sequence[str]) -> nn.Module:
+    """The model of `config`, sized for `classes`, with every weight from `checkpoint`."""
+    refuse_planted_code(checkpoint, config.to_dict())
+    task = task_of(config)
+    task.fit_classes(config, len(classes))
+    task.fit_weights(config, checkpoint.state_dict)
+    _check_variant(config, checkpoint)
+    model = build_model(config)
+    load_weights(model, checkpoint, 'exact')
+    if not torch.nn.utils.get_total_norm(model.parameters()).isfinite():
+        raise UserError(f'{checkpoint.source} holds weights that are not finite: the run that wrote it had diverged.')
+    return model.eval()
+
+
+def _check_variant(config: Config, checkpoint: Checkpoint) -> None:
+    """Some ablations have the default model's weights but other arithmetic, so loading alone would not notice."""
+    stored = checkpoint.meta.get('config')
+    if isinstance(stored, Mapping) and 'model' in stored:
+        defaults = {'shift': True, 'position': 'relative', 'sliding': False}
+        old, new = (
+            {key: model.get('backbone', {}).get(key, value) for key, value in defaults.items()}
+            for model in (stored['model'], config.model)
+        )
+        for change in differences(old, new, 'model.backbone'):
+            raise UserError(f'{checkpoint.source} was trained with another {change}. Use the config.py of its run.')
+
+
+def data_root(config: Config, root: str | Path | None, options: Mapping[str, Any]) -> Path:
+    """Record the data folder and how to read it in `config`, and check at once that it exists."""
+    if 'data' not in config:
+        raise UserError(
+            'This config has no `data = dict(root=...)`. Start from a shipped config (`swin-dense config` lists '
+            "them), or run it with mmdet's or mmseg's own tools."
+        )
+    path = Path(root or config.data.root).expanduser()
+    if not path.is_dir():
+        name, content = _STANDARD_DATA.get(path.name, (None, None))
+        remedy = f'Put {content} there, run `swin-dense download {name}`, or name' if name else 'Name'
+        raise UserError(f'There is no data folder {path}. {remedy} your own folder with --data DIR.')
+    config.data.update(options, root=str(path.absolute()))
+    return path
+
+
+def read_data(config: Config, splits: tuple[str, ...]) -> DatasetSpec:
+    """Read and check the config's data folder."""
+    options = as_plain(config.data)
+    root, semantic = options.pop('root'), task_of(config).kind(config) == 'semantic'
+    if (options.setdefault('task', 'semantic' if semantic else 'detection') == 'semantic') != semantic:
+        raise UserError(f'The config {config.experiment_name} cannot learn the task {options["task"]}.')
+    spec = read_folder(root, splits=splits, **options)
+    spec.raise_on_errors()
+    for finding in spec.findings[:_FINDINGS_SHOWN]:
+        logger.info(f'{finding.level}: {finding.file}: {finding.message}')
+    if len(spec.findings) > _FINDINGS_SHOWN:
+        logger.info(f'`swin-dense check-data` shows {len(spec.findings) - _FINDINGS_SHOWN} more findings.')
+    sizes = ', '.join(f'{len(spec.splits[split])} {split}' for split in splits)
+    logger.info(f'Data: {root}: {spec.task}, {len(spec.classes)} classes, {sizes} images')
+    return spec
+
+
+def build_dataset(config: Config, dataset: Mapping[str, Any], spec: DatasetSpec, split: str) -> Any:
+    with building(config, f'{split} data'):
+        return DATASETS.build(as_plain(dataset) | {'spec': spec, 'split': split})

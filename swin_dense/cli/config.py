@@ -1,0 +1,30 @@
+"""List the shipped configs, or write one out in full to start your own from."""
+
+import argparse
+from pathlib import Path
+
+from swin_dense.cli.options import add_cfg_options, cfg_options
+from swin_dense.errors import UserError
+from swin_dense.shipped import find_config, shipped_configs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config', metavar='CONFIG', nargs='?', help='a config file, or the name of a shipped config')
+    parser.add_argument('out', metavar='OUT.py', nargs='?', type=Path, help='default: my_CONFIG.py')
+    add_cfg_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.config:
+        print('\n'.join(shipped_configs()))
+        return
+    path = find_config(args.config)
+    out = args.out or Path(f'my_{path.name}')
+    if out.exists() or out.suffix != '.py':
+        raise UserError(f'Cannot write {out}: name a new file that ends in .py.')
+    from swin_dense.config import read_config, write_config
+
+    config = read_config(path, cfg_options(args))
+    del config['experiment_name']  # The new file's name takes its place.
+    write_config(config, out)
+    print(f'Wrote {out}')

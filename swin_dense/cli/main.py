@@ -1,0 +1,45 @@
+"""Detection and segmentation with the Swin Transformer."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from io import TextIOWrapper
+
+from swin_dense import __version__
+from swin_dense.compat.noise import hide_known_warnings
+from swin_dense.compat.opencv import explain_missing_libraries
+from swin_dense.errors import Stopped, UserError
+
+COMMANDS = (
+    *('demo', 'check-data', 'train', 'test', 'predict', 'export'),
+    *('config', 'models', 'download', 'benchmark', 'complexity', 'doctor'),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser('swin-dense', description=__doc__)
+    parser.add_argument('--version', action='version', version=__version__)
+    commands = parser.add_subparsers(metavar='COMMAND', required=True)
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        module = import_module(f'swin_dense.cli.{name.replace("-", "_")}')
+        command = commands.add_parser(name, help=str(module.__doc__).splitlines()[0], description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    hide_known_warnings()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors='backslashreplace')  # A name that the terminal cannot show must not end a run.
+    try:
+        with explain_missing_libraries():
+            return args.run(args) or 0
+    except UserError as error:
+        print(f'error: {error}', file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        print('Interrupted.', file=sys.stderr)
+        return 130

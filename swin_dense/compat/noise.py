@@ -1,0 +1,31 @@
+"""Messages from mmengine, mmdet and mmseg that recur in every run and ask nothing of the user."""
+
+import logging
+import warnings
+
+_WARNINGS = (
+    r'.*`*build_loss`* would be deprecated',
+    r'Default ``avg_non_ignore`` is False',
+    r'For binary segmentation, we suggest using',
+    r'To copy construct from a tensor',
+    r'DeprecationWarning: (num_anchors|anchor_generator) is deprecated',
+    r'.*broadcast_buffers',
+    r'torch.meshgrid: in an upcoming release',
+    r'__floordiv__ is deprecated',
+    r'Detected call of `scheduler.step\(\)` before',
+    r'Setting (OMP|MKL)_NUM_THREADS',
+    r'.*`torch.jit.(script|interface)\w*` is deprecated',
+    r'`TorchScript` support for functional optimizers',
+)
+_LOG_LINES = ('"FileClient" will be deprecated', '"HardDiskBackend" is the alias', 'is skipped since its requires_grad')
+
+
+def hide_known_warnings() -> None:
+    """Filter these by their text. Hiding whole categories would also hide real problems."""
+    for pattern in _WARNINGS:
+        warnings.filterwarnings('ignore', message=pattern)
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """A filter for mmengine's logger."""
+    return not any(line in record.getMessage() for line in _LOG_LINES)

@@ -1,0 +1,122 @@
+"""COCO's average precision and recall for boxes and masks, on hotcoco."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import hotcoco
+import numpy as np
+from pycocotools.mask import iou
+
+from swin_dense.data.rle import to_rle
+from swin_dense.data.spec import DatasetSpec, Sample
+from swin_dense.engine.task import Scores
+from swin_dense.result import Result
+
+COCO_MAX_DETECTIONS = 100
+_SIZE_BANDS = {'_s': 1, '_m': 2, '_l': 3}
+_SHOWN_SCORE = 0.3  # the detections that pictures show
+
+
+class DetectionMetric:
+    """Scores exactly the images that it is given, by label, so ids and their order in a file cannot mislead it."""
+
+    def __init__(self, spec: DatasetSpec, with_masks: bool, max_detections: int = COCO_MAX_DETECTIONS) -> None:
+        self.classes, self.with_masks, self.max_detections = spec.classes, with_masks, max_detections
+
+    def record(self, sample: Sample, result: Result) -> Result:
+        return result
+
+    def score(self, samples: Sequence[Sample], records: Sequence[Result]) -> Scores:
+        truth = hotcoco.COCO(self._ground_truth(samples))
+        counts = np.bincount(
+            [item.label for sample in samples for item in sample.instances if not item.crowd],
+            minlength=len(self.classes),
+        )
+        scores = Scores(
+            {}, [], {name: {'objects': int(count)} for name, count in zip(self.classes, counts, strict=True)}
+        )
+        for kind in ('bbox', 'segm') if self.with_masks else ('bbox',):
+            evaluator = hotcoco.COCOeval(truth, _detections(truth, records, kind), kind)
+            evaluator.params.max_dets = sorted({1, 10, self.max_detections})
+            evaluator.evaluate()
+            evaluator.accumulate()
+            self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
+        return scores
+
+    def _ground_truth(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        annotations: list[dict[str, Any]] = []
+        for image_id, sample in enumerate(samples, 1):
+            for item in sample.instances:
+                x1, y1, x2, y2 = item.box
+                entry = dict(id=len(annotations) + 1, image_id=image_id, category_id=item.label + 1, area=item.area)
+                annotations.append(entry | dict(bbox=[x1, y1, x2 - x1, y2 - y1], iscrowd=int(item.crowd)))
+                if self.with_masks:
+                    annotations[-1]['segmentation'] = item.segmentation or to_rle([], sample.height, sample.width)
+        return {
+            'images': [dict(id=i, width=s.width, height=s.height, file_name='') for i, s in enumerate(samples, 1)],
+            'categories': [dict(id=number, name=name) for number, name in enumerate(self.classes, 1)],
+            'annotations': annotations,
+        }
+
+    def _summarise(self, scores: Scores, kind: str, results: dict[str, Any], caps: list[int]) -> None:
+        """pycocotools' own summary assumes a cap of 100, and writes -1 where there is no ground truth."""
+        cap = caps.index(self.max_detections)
+        precision = np.asarray(results['precision'])[..., cap]  # IoU, recall, class, size band
+        recall = np.asarray(results['recall'])  # IoU, class, size band, cap
+        parts = {'mAP': precision[..., 0], 'mAP_50': precision[0, ..., 0], 'mAP_75': precision[5, ..., 0]}
+        parts |= {f'mAP{name}': precision[..., band] for name, band in _SIZE_BANDS.items()}
+        parts |= {f'AR@{limit}': recall[..., 0, index] for index, limit in enumerate(caps[: cap + 1])}
+        parts |= {f'AR{name}': recall[..., band, cap] for name, band in _SIZE_BANDS.items()}
+        scores.metrics |= {f'{kind}_{name}': _mean(part) for name, part in parts.items()}
+        scores.headline.append(f'{kind}_mAP')
+        for label, name in enumerate(self.classes):
+            curves = precision[:, :, label, 0]
+            scores.per_class[name] |= {f'{kind}_AP': _mean(curves), f'{kind}_AP50': _mean(curves[0])}
+            if kind == 'bbox' and curves[0, 0] >= 0:
+                scores.precision_recall[name] = curves[0].tolist()
+
+    def errors(self, sample: Sample, record: Result) -> tuple[float, str]:
+        found = record.above(_SHOWN_SCORE)
+        crowd = np.array([item.crowd for item in sample.instances], bool)
+        matches = np.zeros((len(found.boxes), len(crowd)), bool)
+        if matches.size:
+            overlaps = iou(_as_xywh(found.boxes), _as_xywh([item.box for item in sample.instances]), crowd.tolist())
+            matches = (overlaps >= 0.5) & (found.labels[:, None] == [item.label for item in sample.instances])
+        missed, wrong = int((~matches.any(0) & ~crowd).sum()), int((~matches.any(1)).sum())
+        return missed + wrong, f'{missed} missed, {wrong} wrong (score {_SHOWN_SCORE} and above, IoU 0.5)'
+
+    def compare(self, sample: Sample, record: Result) -> tuple[Result, Result]:
+        items = sample.instances
+        truth = Result(
+            class_names=self.classes,
+            boxes=np.array([item.box for item in items]).reshape(-1, 4),
+            scores=np.ones(len(items)),
+            labels=np.array([item.label for item in items], int),
+        )
+        if self.with_masks:
+            truth.rles = [to_rle(item.segmentation or [], sample.height, sample.width) for item in items]
+        return truth, record
+
+
+def _detections(truth: hotcoco.COCO, results: Sequence[Result], kind: str) -> hotcoco.COCO:
+    images = np.repeat(np.arange(1, len(results) + 1), [len(result.scores) for result in results])
+    boxes, scores, labels = (
+        np.concatenate([getattr(r, name) for r in results]) for name in ('boxes', 'scores', 'labels')
+    )
+    if kind == 'bbox':
+        return truth.load_res(np.column_stack([images, _as_xywh(boxes), scores, labels + 1]))
+    # Without a box, a detection's size band follows from its mask, as in mmdet and on COCO's server.
+    rles = [rle for result in results for rle in result.rles or ()]
+    rows = zip(images.tolist(), (labels + 1).tolist(), scores.tolist(), rles, strict=True)
+    return truth.load_res([dict(image_id=i, category_id=c, score=s, segmentation=rle) for i, c, s, rle in rows])
+
+
+def _as_xywh(boxes: Any) -> np.ndarray:
+    boxes = np.array(boxes, np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    return boxes
+
+
+def _mean(values: np.ndarray) -> float | None:
+    known = values[values >= 0]
+    return float(known.mean()) if known.size else None

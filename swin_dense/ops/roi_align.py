@@ -1,0 +1,79 @@
+"""RoIAlign as a weighted sum of pixels.
+
+Bilinear samples on a regular grid separate into rows and columns, so a bin's average is a product of two short lists
+of weights. All functions follow mmcv's and torchvision's `aligned=True`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def bin_weights(start: Tensor, end: Tensor, bins: int, length: int, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Along one axis of `length` pixels: each bin's first pixel (R, bins), and the weights (R, bins, taps) from it on.
+
+    `start` and `end` are (R,) edges in pixels. Each bin averages its RoI's number of `samples`.
+    """
+    size = ((end - start) / bins)[:, None, None]
+    count = samples[:, None, None]
+    sample = torch.arange(max(int(samples.max()), 1), device=start.device)
+    bin_start = (start - 0.5)[:, None, None] + torch.arange(bins, device=start.device)[:, None] * size
+    position = bin_start + (sample + 0.5) * size / count.clamp(min=1)
+    counts = (sample < count) & (position >= -1) & (position <= length)
+    share = counts / count.clamp(min=1)
+
+    position = position.clamp(0, length - 1)
+    low = position.long()
+    first = low.amin(2, keepdim=True)
+    fraction, tap = position - low, (low - first) * counts
+    weights = position.new_zeros(len(start), bins, int(tap.max()) + 2)
+    weights.scatter_add_(2, tap, share * (1 - fraction)).scatter_add_(2, tap + 1, share * fraction)
+    return first[..., 0], weights
+
+
+def adaptive_samples(start: Tensor, end: Tensor, bins: int) -> Tensor:
+    """The samples per bin for `sampling_ratio=0`: at least one for each pixel."""
+    return ((end - start) / bins).ceil().long()
+
+
+def bin_matrix(start: Tensor, end: Tensor, bins: int, length: int) -> Tensor:
+    """`bin_weights` with adaptive sampling, as a dense (R, bins, length) matrix."""
+    first, weights = bin_weights(start, end, bins, length, adaptive_samples(start, end, bins))
+    pixel = (first[..., None] + torch.arange(weights.shape[2], device=start.device)).clamp(max=length - 1)
+    return weights.new_zeros(len(start), bins, length).scatter_add_(2, pixel, weights)
+
+
+def roi_align(
+    features: Tensor, rois: Tensor, size: tuple[int, int], scale: float, sampling_ratio: int, merge: int = 1
+) -> Tensor:
+    """Pool (B, C, H, W) features in (R, 5) RoIs, R > 0, to (rows, columns, R, C).
+
+    `merge` gives the result of pooling to `merge` times `size` and then averaging, without that larger result.
+    """
+    _, channels, height, width = features.shape
+    # A diverged model proposes boxes that are not finite. Its loss is not either, so any pixels will do.
+    x1, y1, x2, y2 = (rois[:, 1:] * scale).nan_to_num(0, 0, 0).unbind(1)
+    axes = []
+    for start, end, bins, length in ((y1, y2, size[0], height), (x1, x2, size[1], width)):
+        samples = adaptive_samples(start, end, bins * merge)
+        samples = torch.full_like(samples, sampling_ratio) if sampling_ratio > 0 else samples
+        first, weights = bin_weights(start, end, bins, length, samples * merge)
+        taps = ((weights != 0).any(1) * torch.arange(1, weights.shape[2] + 1)).amax(1)
+        axes.append((first, weights, taps))
+    (top, row_weights, row_taps), (left, column_weights, column_taps) = axes
+
+    # List each RoI's own taps end to end, so that one long box does not set the cost of all.
+    taps = row_taps * column_taps
+    roi = torch.repeat_interleave(taps)
+    starts = taps.cumsum(0) - taps
+    tap = torch.arange(len(roi)) - starts[roi]
+    down, across = tap // column_taps[roi], tap % column_taps[roi]
+    rows = (top[roi] + down[:, None]).clamp(max=height - 1) + rois[roi, :1].long() * height
+    columns = (left[roi] + across[:, None]).clamp(max=width - 1)
+    pixels = (rows.T * width).int().contiguous()[:, None] + columns.T.int().contiguous()
+    weights = row_weights[roi, :, down].T.contiguous()[:, None] * column_weights[roi, :, across].T.contiguous()
+    offsets = (torch.arange(size[0] * size[1])[:, None] * len(roi) + starts).flatten().int()
+
+    table = features.permute(0, 2, 3, 1).reshape(-1, channels)
+    pooled = F.embedding_bag(pixels.flatten(), table, offsets, mode='sum', per_sample_weights=weights.flatten())
+    return pooled.view(*size, len(rois), channels)
