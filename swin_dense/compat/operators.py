@@ -4,6 +4,7 @@ mmcv allocates the results and passes them in. Its scratch buffers, and sizes th
 ignored. 16-bit input is computed in float32.
 """
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -150,3 +151,8 @@ def modulated_deform_conv_backward(*tensors: Tensor, **options: int) -> None:
         target.copy_(gradient)
     if options['with_bias']:
         grad_bias.copy_(gradients[4])
+
+
+def is_compiled_mmcv() -> bool:
+    """Whether mmcv brought its own operators, in which case the ones above are not used."""
+    return not str(import_module('mmcv._ext').__file__).endswith('.py')

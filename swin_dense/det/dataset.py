@@ -13,6 +13,7 @@ from swin_dense.data.rle import to_rle
 from swin_dense.data.spec import Instance, Sample
 from swin_dense.det.masks import LazyMasks
 from swin_dense.engine.dataset import FolderDataset
+from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
 from swin_dense.rle import decode_crop
 
@@ -29,6 +30,11 @@ class DetectionFolder(FolderDataset):
         labelled = [sample for sample in samples if any(map(_can_be_learnt, sample.instances))]
         if not labelled:
             raise UserError(f'The training images in {self.spec.root} hold no object of at least one pixel.')
+        if self.skip_empty and len(labelled) < len(samples):
+            logger.info(
+                f'{len(samples) - len(labelled)} training images without objects are left out. To keep them: '
+                '--cfg-options train_dataloader.dataset.skip_empty=False'
+            )
         return labelled if self.skip_empty else samples
 
     def labels(self, sample: Sample) -> dict[str, Any]:

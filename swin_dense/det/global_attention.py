@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.errors import UserError
+from swin_dense.fast_layers import FastLayers
 from swin_dense.swin.layers import Mlp
 
 HEAD_WIDTH = 32  # as in every size of Swin
@@ -43,3 +44,8 @@ class GlobalAttention(nn.Module):
         heads = self.proj.in_features // HEAD_WIDTH
         query, key, value = self.qkv(tokens).unflatten(2, (3, heads, HEAD_WIDTH)).permute(2, 0, 3, 1, 4).unbind()
         return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+
+@MODELS.register_module()
+class FastGlobalAttention(FastLayers, GlobalAttention):
+    pass

@@ -27,7 +27,7 @@ class DetectionMetric:
         return result
 
     def score(self, samples: Sequence[Sample], records: Sequence[Result]) -> Scores:
-        truth = hotcoco.COCO(self._ground_truth(samples))
+        truth = hotcoco.COCO(self.ground_truth(samples))
         counts = np.bincount(
             [item.label for sample in samples for item in sample.instances if not item.crowd],
             minlength=len(self.classes),
@@ -43,7 +43,7 @@ class DetectionMetric:
             self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
         return scores
 
-    def _ground_truth(self, samples: Sequence[Sample]) -> dict[str, Any]:
+    def ground_truth(self, samples: Sequence[Sample]) -> dict[str, Any]:
         annotations: list[dict[str, Any]] = []
         for image_id, sample in enumerate(samples, 1):
             for item in sample.instances:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from swin_dense.compat.noise import is_news
 from swin_dense.engine.evaluation import Evaluation, EvaluationJob, EvaluationLoop
 from swin_dense.engine.loop import TrainingJob, TrainingLoop
+from swin_dense.engine.step import optimiser_settings
 from swin_dense.engine.task import Scores
 from swin_dense.settings import as_plain
 
@@ -41,9 +42,7 @@ class SwinRunner(Runner):
         if self.distributed:
             unused = self.cfg.get('find_unused_parameters', False)
             self.model = DistributedDataParallel(self.model, broadcast_buffers=False, find_unused_parameters=unused)
-        self.optim_wrapper = {'constructor': 'FewGroupsConstructor'} | as_plain(self.cfg.optim_wrapper)
-        if self.optim_wrapper['optimizer']['type'] == 'AdamW':
-            self.optim_wrapper['optimizer'].setdefault('fused', True)
+        self.optim_wrapper = optimiser_settings(self.cfg)
         self.param_schedulers = as_plain(self.cfg.param_scheduler)
         self._resume = training.resume_from is not None
         self._train_loop = loop = TrainingLoop(self, training)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import Config
 from mmengine.dist import all_reduce, get_rank
 from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
@@ -17,6 +18,7 @@ from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.log import logger
 from swin_dense.engine.plan import Plan
+from swin_dense.settings import as_plain
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
@@ -31,6 +33,18 @@ class FewGroupsConstructor(DefaultOptimWrapperConstructor):
                 settings = {key: value for key, value in group.items() if key != 'params'}
                 merged.setdefault(repr(settings), settings | {'params': []})['params'] += group['params']
             params[:] = merged.values()
+
+
+def optimiser_settings(config: Config) -> dict[str, Any]:
+    settings = {'constructor': 'FewGroupsConstructor'} | as_plain(config.optim_wrapper)
+    if settings['optimizer']['type'] == 'AdamW':
+        settings['optimizer'].setdefault('fused', True)
+    return settings
+
+
+def batch_seed(seed: int, step: int, position: int) -> int:
+    """The seed of drop path, dropout and RoI sampling, for the batch at `position` among those of a step."""
+    return int(np.random.SeedSequence(seed, spawn_key=(step, position)).generate_state(1)[0])
 
 
 class Stepper:
@@ -77,8 +91,7 @@ class Stepper:
         return logged
 
     def _backward(self, step: int, index: int, batch: dict) -> dict[str, torch.Tensor]:
-        position = index * self.plan.processes + get_rank()
-        seed_everything(int(np.random.SeedSequence([self.seed, step, position, 1]).generate_state(1)[0]))
+        seed_everything(batch_seed(self.seed, step, index * self.plan.processes + get_rank()))
         holds_back = self.model is not self.module and index < self.plan.accumulation - 1
         with self.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
             data = self.module.data_preprocessor(batch, True)

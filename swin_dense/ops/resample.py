@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from swin_dense.ops.sums import Sums
+
 # A tile of this many values stays in a processor's cache. A GPU wants larger pieces of work.
 _TILE_VALUES = {'cpu': 2**21}
 _LARGE_TILE_VALUES = 2**27
@@ -32,19 +34,8 @@ class _Resample(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, matrix: Tensor) -> Tensor:
         ctx.matrix = matrix
         count, length, _ = values.shape
-        targets, sources = matrix.nonzero().unbind(1)
-        starts, repeat = (
-            torch.searchsorted(targets.contiguous(), torch.arange(len(matrix))),
-            torch.arange(count)[:, None],
-        )
-        sums = F.embedding_bag(
-            (repeat * length + sources).flatten(),
-            values.detach().reshape(count * length, -1),
-            (repeat * len(sources) + starts).flatten(),
-            mode='sum',
-            per_sample_weights=matrix[targets, sources].repeat(count),
-        )
-        return sums.view(count, len(matrix), -1)
+        sums = Sums.of(torch.arange(length).expand_as(matrix), matrix, count, length)
+        return sums(values.reshape(count * length, -1)).view(count, len(matrix), -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -11,6 +11,7 @@ train_dataloader = dict(
     num_workers=2,
     dataset=dict(
         type='DetectionFolder',
+        skip_empty=True,
         pipeline=[
             dict(type='ReadImage'),
             dict(type='LoadObjects'),

@@ -4,13 +4,14 @@ _base_ = 'coco.py'
 train_dataloader = dict(
     num_workers=0,
     dataset=dict(
+        skip_empty=False,
         pipeline=[
             dict(type='ReadImage'),
             dict(type='LoadObjects'),
             dict(type='Resize', scale=(448, 320), keep_ratio=True),
             dict(type='RandomFlip', prob=0.5),
             dict(type='PackDetInputs'),
-        ]
+        ],
     ),
 )
 val_dataloader = test_dataloader = dict(

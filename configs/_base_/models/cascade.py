@@ -4,7 +4,7 @@ _base_ = 'mask_rcnn.py'
 
 def box_head(centre_std, size_std):
     return dict(
-        type='ConvFCBBoxHead',
+        type='FastConvFCBBoxHead',
         num_shared_convs=4,
         num_shared_fcs=1,
         in_channels=256,

@@ -1,0 +1,130 @@
+"""Running contenders in turn on the same inputs, each in a process of its own so that its peak memory is its own."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, field
+from io import StringIO
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from swin_dense.compat.noise import hide_known_warnings
+
+OURS = 'swin_dense'
+
+
+@dataclass(frozen=True)
+class Settings:
+    scratch: Path
+    device: str
+    precision: str
+    rounds: int
+    batch: int | None
+    sizes: list[tuple[int, int]] | None
+    models: list[str]
+    coco: Path
+    ade: Path
+    images: int
+
+
+@dataclass
+class Work:
+    """Only `run` is timed. `prepare` makes its input for a round, and `digest` makes arrays of its output."""
+
+    run: Callable[[Any], Any]
+    prepare: Callable[[int], Any] = lambda number: None
+    digest: Callable[[Any], Any] = lambda output: None
+
+
+@dataclass
+class Entry:
+    seconds: list[float] = field(default_factory=list)
+    peak_gb: float = 0
+    ratios: list[float] = field(default_factory=list)  # its time over ours, round by round
+    agreement: str = ''
+
+
+def relative_error(ours: list, theirs: list) -> str:
+    """Both hold a list of arrays for each round."""
+    pairs = [pair for both in zip(ours, theirs, strict=True) for pair in zip(*both, strict=True)]
+    error = max(np.abs(a - b).max(initial=0) / np.abs(b).max(initial=1e-30) for a, b in pairs)
+    return f'{error:.0e} relative'
+
+
+def contest(
+    title: str,
+    contenders: Mapping[str, Callable[[], Work]],
+    rounds: int,
+    agreement: Callable[[list, list], str] = relative_error,
+    warm_up: bool = True,
+) -> dict[str, Any]:
+    """Print and return the times. The first contender is the one that the others are compared with."""
+    entries = {name: Entry() for name in contenders}
+    digests: dict[str, list] = {name: [] for name in contenders}
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, get_context('spawn'))) for name in contenders}
+        for ready in [pools[name].submit(_set_up, make) for name, make in contenders.items()]:
+            ready.result()
+        for number in range(-warm_up, rounds):
+            for name, entry in entries.items():
+                seconds, entry.peak_gb, digest = pools[name].submit(_run_round, number).result()
+                if number >= 0:
+                    entry.seconds.append(seconds)
+                    digests[name].append(digest)
+    first, *others = entries
+    for name in others:
+        entries[name].ratios = [a / b for a, b in zip(entries[name].seconds, entries[first].seconds, strict=True)]
+        if digests[name][0] is not None:
+            entries[name].agreement = agreement(digests[first], digests[name])
+    _print(title, entries)
+    return {'title': title, 'contenders': {name: vars(entry) for name, entry in entries.items()}}
+
+
+def _print(title: str, entries: Mapping[str, Entry]) -> None:
+    def spread(values: list[float], form: str) -> str:
+        return f'{median(values):{form}} ({min(values):{form}} to {max(values):{form}})' if values else ''
+
+    print(f'\n{title}\n  {"":14}{"seconds":28}{"time / ours":24}{"peak GB":9}agreement')
+    for name, entry in entries.items():
+        times, ratios = spread(entry.seconds, '.3f'), spread(entry.ratios, '.2f')
+        print(f'  {name:14}{times:28}{ratios:24}{entry.peak_gb:<9.2f}{entry.agreement}', flush=True)
+
+
+_work: list[Work] = []  # in a contender's process
+
+
+def _set_up(make: Callable[[], Work]) -> None:
+    hide_known_warnings()
+    with redirect_stdout(StringIO()):
+        _work.append(make())
+
+
+def _run_round(number: int) -> tuple[float, float, Any]:
+    (work,), on_gpu = _work, torch.cuda.is_initialized()
+    with redirect_stdout(StringIO()):
+        inputs = work.prepare(number)
+        started = _clock(on_gpu)
+        output = work.run(inputs)
+        seconds = _clock(on_gpu) - started
+        peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_resident_bytes()
+        return seconds, peak / 1e9, work.digest(output)
+
+
+def _clock(on_gpu: bool) -> float:
+    if on_gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == 'linux':  # where ru_maxrss would carry over the peak of the parent process
+        return 1024 * int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,51 @@
+"""The stock counterpart of a config: mmdet's or mmseg's own Swin, heads and loading, with the same settings."""
+
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+from mmengine.logging import MMLogger
+
+from swin_dense.apis.build import build_model
+from swin_dense.settings import as_plain, sections
+from swin_dense.swin.archs import find_arch
+
+
+def with_stock_heads(config: Config) -> Config:
+    settings = as_plain(config.to_dict())
+    for section in sections(settings['model']):
+        if 'type' in section:
+            section['type'] = section['type'].removeprefix('Fast')
+    return Config(settings)
+
+
+def stock_config(config: Config) -> Config:
+    config = with_stock_heads(config)
+    backbone = config.model.backbone
+    for name, value in find_arch(backbone.pop('arch', 'tiny'))._asdict().items():
+        backbone.setdefault(name, value)
+    backbone.update(type='SwinTransformer', pretrained=None)
+    if config.default_scope == 'mmdet':
+        for step in sections(config.train_dataloader):
+            if step.get('type') == 'LoadObjects':
+                masks, stuff = step.pop('with_mask', True), step.pop('with_stuff', False)
+                step.update(type='LoadAnnotations', with_mask=masks, with_seg=stuff, imdecode_backend='pillow')
+    config.model.data_preprocessor.bgr_to_rgb = True
+    for step in sections([config.train_dataloader, config.test_dataloader]):
+        if step.get('type') == 'ReadImage':
+            step['type'] = 'LoadImageFromFile'
+    return config
+
+
+def save_random_weights(config: Config, path: Path) -> None:
+    """Seeded weights in the stock layout, which both sides then load."""
+    MMLogger.get_instance('benchmark', log_level='ERROR')
+    torch.manual_seed(0)
+    model = build_model(stock_config(config))
+    model.init_weights()
+    weights = model.state_dict()
+    for name, value in weights.items():
+        # Untrained scores are all below the threshold. Two favoured classes give the mask heads their full load.
+        if name.endswith('fc_cls.bias'):
+            value[:2] += 2.5
+    torch.save(weights, path)

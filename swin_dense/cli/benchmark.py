@@ -1,0 +1,76 @@
+"""Time swin_dense beside stock mmdet, mmseg and other Swin implementations, on the same weights and inputs."""
+
+import argparse
+import json
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from swin_dense.cli.options import positive
+from swin_dense.errors import UserError
+from swin_dense.files import write_atomically
+from swin_dense.shipped import find_config
+
+# Each suite is the function of its name in this module of swin_dense.benchmark.
+_SUITES = {
+    'backbone': 'backbones',
+    'scaling': 'backbones',
+    'inference': 'models',
+    'training': 'models',
+    'loading': 'models',
+    'memory': 'models',
+    'evaluation': 'scoring',
+    'startup': 'startup',
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('suites', metavar='SUITE', nargs='*', help=f'any of {", ".join(_SUITES)} (default: all)')
+    parser.add_argument('--device', metavar='D', help='default: a GPU if there is one')
+    parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], default='fp32', help='on both sides')
+    parser.add_argument('--models', nargs='+', default=[], metavar='CONFIG', help='default: the full-size models')
+    parser.add_argument('--sizes', nargs='+', type=_size, metavar='HxW', help='for the backbone, inference and memory')
+    parser.add_argument('--batch', type=positive, metavar='N', help='default: 1, and 2 for a training step')
+    parser.add_argument('--rounds', type=positive, default=5, metavar='N', help='timed turns of each side (default: 5)')
+    parser.add_argument('--images', type=positive, default=5000, metavar='N', help='for evaluation (default: 5000)')
+    parser.add_argument('--coco', type=Path, metavar='DIR', help='images with objects (default: generated ones)')
+    parser.add_argument('--ade', type=Path, metavar='DIR', help='images with label maps (default: generated ones)')
+    parser.add_argument('--json', type=Path, metavar='FILE', help='also write every measurement here')
+
+
+def _size(text: str) -> tuple[int, int]:
+    height, _, width = text.partition('x')
+    return positive(height), positive(width)
+
+
+def run(args: argparse.Namespace) -> None:
+    for suite in set(args.suites) - set(_SUITES):
+        raise UserError(f'There is no suite {suite!r}. Choose from {", ".join(_SUITES)}.')
+    for name in args.models:
+        find_config(name)
+    import torch
+
+    from swin_dense.benchmark.contest import Settings
+    from swin_dense.data.synthetic import make_instances, make_semantic
+    from swin_dense.engine.devices import choose_device
+
+    device = choose_device(args.device)
+    hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
+    machine = f'{device} ({hardware}), {torch.get_num_threads()} threads, {args.precision}, torch {torch.__version__}'
+    print(f'{machine}\nMedians, with the range over the rounds.')
+    results = []
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if not args.coco:
+            make_instances(scratch / 'coco', train=16, val=8, size=(480, 640), objects=(4, 10))
+        if not args.ade:
+            make_semantic(scratch / 'ade', train=16, val=8, size=(512, 683))
+        data = (args.coco or scratch / 'coco', args.ade or scratch / 'ade')
+        options = (args.precision, args.rounds, args.batch, args.sizes, args.models)
+        settings = Settings(scratch, str(device), *options, *data, args.images)
+        for suite in args.suites or _SUITES:
+            measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
+            results += [{'suite': suite} | result for result in measure(settings)]
+    if args.json:
+        with write_atomically(args.json) as file:
+            file.write(json.dumps({'machine': machine, 'results': results}, indent=1).encode())

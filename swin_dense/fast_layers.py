@@ -1,0 +1,78 @@
+"""Layers that mmdet's and mmseg's heads use, with a fast path for float32 on a CPU.
+
+They add no parameters and keep nothing that is derived from the weights, so they cannot go stale. Everywhere else,
+and for settings that the fast path does not cover, each is the stock layer.
+"""
+
+from typing import Any
+
+import torch
+from mmcv.cnn import ConvModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from swin_dense.ops.conv import convolve
+from swin_dense.ops.linear import is_cpu_float32, linear
+
+
+class FastLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias) if x.ndim > 1 and x.numel() else super().forward(x)
+
+
+class FastConv2d(nn.Conv2d):
+    def forward(self, maps: Tensor) -> Tensor:
+        return convolve(maps, self.weight, self.bias) if is_cpu_float32(maps) else super().forward(maps)
+
+
+class FastConvModule(ConvModule):
+    """Convolution, optional batch norm and optional ReLU in one pass, when the norm's statistics are fixed."""
+
+    def forward(self, maps: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
+        if activate and norm and is_cpu_float32(maps) and (folded := self.folded()):
+            return convolve(maps, *folded, relu=self.with_activation)
+        return super().forward(maps, activate, norm)
+
+    def folded(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias of the convolution and the norm together, if they can be written as one."""
+        weight, bias, norm = self.conv.weight, self.conv.bias, self.norm
+        if norm is None:
+            return weight, bias
+        if not isinstance(norm, _BatchNorm) or norm.training or not norm.affine:
+            return None
+        if norm.running_var is None or norm.running_mean is None:
+            return None
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        offset = -norm.running_mean if bias is None else bias - norm.running_mean
+        return weight * scale[:, None, None, None], norm.bias + offset * scale
+
+
+class FastLayers:
+    """Mixed in before a stock head or neck: turns the layers that it builds into the ones above."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for layer in self.modules():  # type: ignore[attr-defined]
+            if type(layer) is ConvModule and _is_plain_block(layer):
+                layer.__class__ = FastConvModule
+            elif _is_plain_convolution(layer):
+                layer.__class__ = FastConv2d
+            elif type(layer) is nn.Linear:
+                layer.__class__ = FastLinear
+
+
+def _is_plain_convolution(layer: Any) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and (layer.kernel_size, layer.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
+        and (layer.stride, layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), (1, 1), 1, 'zeros')
+    )
+
+
+def _is_plain_block(block: Any) -> bool:
+    return (
+        _is_plain_convolution(block.conv)
+        and block.order == ('conv', 'norm', 'act')
+        and not (block.with_spectral_norm or block.with_explicit_padding)
+        and (not block.with_activation or type(block.activate) is nn.ReLU)
+    )
