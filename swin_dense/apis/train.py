@@ -10,7 +10,6 @@ import torch
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 from mmengine.dist import all_gather_object, get_world_size, is_main_process
-from mmengine.logging import MMLogger
 
 from swin_dense.apis.build import build_dataset, build_model, data_root, read_data
 from swin_dense.config import read_config, write_config
@@ -19,7 +18,7 @@ from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group
 from swin_dense.engine.evaluation import EvaluationJob
-from swin_dense.engine.log import log_file, logger, logging_to
+from swin_dense.engine.log import log_file, logger, logging_to, quieten_mmengine
 from swin_dense.engine.loop import TrainingJob
 from swin_dense.engine.outputs import write_json
 from swin_dense.engine.plan import make_plan
@@ -129,7 +128,7 @@ def _prepare(
 
 
 def _initialise(model: Any, config: Config, spec: DatasetSpec) -> None:
-    MMLogger.get_instance('swin_dense.initialisation', log_level='WARNING')  # else it lists every parameter
+    quieten_mmengine()
     source = config.get('load_from')
     if source:
         model.backbone.pretrained = model.backbone.init_cfg = None  # nothing to download

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
-from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
 from PIL import Image
 from pycocotools import mask as coco_mask
@@ -22,6 +21,7 @@ from swin_dense.config import read_config
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
+from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.plan import Plan
 from swin_dense.engine.step import Stepper, batch_seed, optimiser_settings
 from swin_dense.result import Result
@@ -77,7 +77,7 @@ def _weights(name: str, settings: Settings) -> Path:
 
 
 def _build(side: str, config: Config, weights: Path, device: str) -> tuple[Config, Any]:
-    MMLogger.get_instance('benchmark', log_level='ERROR')
+    quieten_mmengine()
     config = config if side == OURS else stock_config(config)
     model = build_model(config)
     if side == OURS:

@@ -11,6 +11,7 @@ from pycocotools import mask as coco_mask
 from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.data.spec import DatasetSpec, Instance, Sample
 from swin_dense.det.metric import DetectionMetric
+from swin_dense.engine.log import quieten_mmengine
 from swin_dense.result import Result
 
 _HEIGHT, _WIDTH, _OBJECTS, _DETECTIONS = 480, 640, 7, 100  # about COCO's averages
@@ -66,9 +67,8 @@ def _ours(images: int) -> Work:
 
 def _stock(images: int, scratch: Path) -> Work:
     from mmdet.evaluation.metrics import coco_metric
-    from mmengine.logging import MMLogger
 
-    MMLogger.get_instance('benchmark', log_level='ERROR')
+    quieten_mmengine()
     samples, results = _scenes(images)
     truth = DetectionMetric(DatasetSpec(Path(), 'instances', _CLASSES, {}), with_masks=True).ground_truth(samples)
     (scratch / 'truth.json').write_text(json.dumps(truth | {'info': {}}))

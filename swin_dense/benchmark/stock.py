@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 from mmengine.config import Config
-from mmengine.logging import MMLogger
 
 from swin_dense.apis.build import build_model
+from swin_dense.engine.log import quieten_mmengine
 from swin_dense.settings import as_plain, sections
 from swin_dense.swin.archs import find_arch
 
@@ -39,7 +39,7 @@ def stock_config(config: Config) -> Config:
 
 def save_random_weights(config: Config, path: Path) -> None:
     """Seeded weights in the stock layout, which both sides then load."""
-    MMLogger.get_instance('benchmark', log_level='ERROR')
+    quieten_mmengine().setLevel('ERROR')
     torch.manual_seed(0)
     model = build_model(stock_config(config))
     model.init_weights()

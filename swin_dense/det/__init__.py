@@ -1,6 +1,16 @@
 """Detection and instance segmentation. Importing this package registers its parts with mmdet."""
 
 from swin_dense import backbone
-from swin_dense.det import dataset, global_attention, heads, instaboost, mask_heads, roi_extractor, tta
+from swin_dense.det import dataset, global_attention, heads, instaboost, mask_heads, roi_extractor, rpn_head, tta
 
-__all__ = ['backbone', 'dataset', 'global_attention', 'heads', 'instaboost', 'mask_heads', 'roi_extractor', 'tta']
+__all__ = [
+    'backbone',
+    'dataset',
+    'global_attention',
+    'heads',
+    'instaboost',
+    'mask_heads',
+    'roi_extractor',
+    'rpn_head',
+    'tta',
+]

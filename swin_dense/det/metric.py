@@ -1,6 +1,7 @@
 """COCO's average precision and recall for boxes and masks, on hotcoco."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import hotcoco
@@ -10,6 +11,7 @@ from pycocotools.mask import iou
 from swin_dense.data.rle import to_rle
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.engine.task import Scores
+from swin_dense.report.draw import draw_instances
 from swin_dense.result import Result
 
 COCO_MAX_DETECTIONS = 100
@@ -85,17 +87,12 @@ class DetectionMetric:
         missed, wrong = int((~matches.any(0) & ~crowd).sum()), int((~matches.any(1)).sum())
         return missed + wrong, f'{missed} missed, {wrong} wrong (score {_SHOWN_SCORE} and above, IoU 0.5)'
 
-    def compare(self, sample: Sample, record: Result) -> tuple[Result, Result]:
+    def draw(self, sample: Sample, record: Result, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         items = sample.instances
-        truth = Result(
-            class_names=self.classes,
-            boxes=np.array([item.box for item in items]).reshape(-1, 4),
-            scores=np.ones(len(items)),
-            labels=np.array([item.label for item in items], int),
-        )
-        if self.with_masks:
-            truth.rles = [to_rle(item.segmentation or [], sample.height, sample.width) for item in items]
-        return truth, record
+        boxes, labels = np.reshape([item.box for item in items], (-1, 4)), np.array([item.label for item in items], int)
+        rles = [to_rle(item.segmentation or [], *image.shape[:2]) for item in items] if self.with_masks else None
+        truth = draw_instances(image, boxes, labels, self.classes, rles=rles)
+        return truth, replace(record, image=image).draw(_SHOWN_SCORE)
 
 
 def _detections(truth: hotcoco.COCO, results: Sequence[Result], kind: str) -> hotcoco.COCO:

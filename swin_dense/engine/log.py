@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from mmengine.dist import is_main_process
+from mmengine.logging import MMLogger
 from tqdm import tqdm
+
+from swin_dense.compat.noise import is_news
 
 logger = logging.getLogger('swin_dense')
 
@@ -35,6 +39,13 @@ def logging_to(handler: logging.Handler | None = None) -> Iterator[None]:
         handler.close()
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def quieten_mmengine() -> MMLogger:
+    """Let mmengine speak only to warn. It logs through whichever of its loggers is the newest."""
+    newest = MMLogger.get_instance(f'mmengine-{uuid4().hex[:8]}', log_level='WARNING')
+    newest.addFilter(is_news)
+    return newest
 
 
 def log_file(work_dir: Path) -> logging.Handler:

@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,5 @@ def _worst_images(evaluation: Evaluation) -> list[Example]:
     examples = []
     for _, words, sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0]):
         image = read_image(sample.path)
-        truth, prediction = (replace(result, image=image).draw() for result in metric.compare(sample, record))
-        examples.append(Example(f'{sample.path.name}: {words}', truth, prediction))
+        examples.append(Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, image)))
     return examples

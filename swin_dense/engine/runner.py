@@ -11,8 +11,8 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from swin_dense.compat.noise import is_news
 from swin_dense.engine.evaluation import Evaluation, EvaluationJob, EvaluationLoop
+from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import TrainingJob, TrainingLoop
 from swin_dense.engine.step import optimiser_settings
 from swin_dense.engine.task import Scores
@@ -61,9 +61,7 @@ class SwinRunner(Runner):
         if self.rank == 0 and not any(Path(self._log_dir).iterdir()):
             Path(self._log_dir).rmdir()
         self._log_dir = self.work_dir
-        logger = MMLogger.get_instance(self.experiment_name, log_level='WARNING')
-        logger.addFilter(is_news)
-        return logger
+        return quieten_mmengine()
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
         return super().build_visualizer({'type': 'Visualizer'})

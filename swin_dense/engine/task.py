@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
 from mmengine.config import Config
 from torch import nn
 
@@ -32,8 +33,8 @@ class Metric(Protocol):
     def errors(self, sample: Sample, record: Any) -> tuple[float, str]:
         """How bad a prediction is, as a number to sort by and in words."""
 
-    def compare(self, sample: Sample, record: Any) -> tuple[Result, Result]:
-        """The ground truth and the prediction, for drawing."""
+    def draw(self, sample: Sample, record: Any, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pictures of the ground truth and of the prediction."""
 
 
 class Task(Protocol):

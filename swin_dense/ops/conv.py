@@ -14,13 +14,16 @@ from swin_dense.ops.winograd import winograd
 _FEWEST_PIXELS, _FEWEST_CHANNELS = 3000, 64
 
 
+def suits_winograd(maps: Tensor, weight: Tensor) -> bool:
+    large = maps.numel() >= _FEWEST_PIXELS * maps.shape[1] and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+    return weight.shape[2:] == (3, 3) and large and torch.backends.mkldnn.is_available()
+
+
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """`F.conv2d(maps, weight, bias, padding='same')`, then ReLU if asked. The result is channels-last."""
-    batch, _, height, width = maps.shape
     maps = maps.contiguous(memory_format=torch.channels_last)
-    large = batch * height * width >= _FEWEST_PIXELS and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-    if weight.shape[2:] == (3, 3) and large and torch.backends.mkldnn.is_available():
-        return winograd(maps, weight, bias, relu)
+    if suits_winograd(maps, weight):
+        return winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2)
     maps = F.conv2d(maps, weight, bias, padding=(weight.shape[2] // 2, weight.shape[3] // 2))
     return maps.relu_() if relu else maps
 

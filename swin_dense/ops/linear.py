@@ -5,16 +5,16 @@ width of AMD processors unused.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+from swin_dense.ops.recompute import Kernels, Layer, unchanged
 
 # Below this many multiply-adds, calling oneDNN costs more than it saves.
 _SMALLEST_PRODUCT = 3_000_000
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': lambda x: x, 'relu': F.relu, 'gelu': F.gelu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': unchanged, 'relu': F.relu, 'gelu': F.gelu}
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -36,16 +36,11 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: 
     return _ACTIVATIONS[activation](F.linear(x, weight, bias))
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, with gradients."""
-    return linear(left, right.T)
-
-
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    before: Callable[..., Tensor] = _ACTIVATIONS['none'],
+    before: Callable[..., Tensor] = unchanged,
     *parameters: Tensor,
 ) -> Tensor:
     """`F.linear(before(x, *parameters), weight, bias)`, with gradients.
@@ -54,37 +49,18 @@ def linear(
     instead of keeping it in memory.
     """
     if torch.is_grad_enabled() and is_cpu_float32(x):
-        return _Linear.apply(weight, bias, before, x, *parameters)
+        return Layer.apply(_KERNELS, weight, bias, before, x, *parameters)
     if torch.is_grad_enabled():
         return F.linear(before(x, *parameters), weight, bias)
     return multiply(before(x, *parameters), weight, bias)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, before: Callable, *inputs: Tensor) -> Tensor:
-        ctx.before = before
-        ctx.save_for_backward(weight, *inputs)
-        return multiply(before(*inputs), weight, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = ctx.saved_tensors
-        weight_needed, bias_needed, _, *inputs_needed = ctx.needs_input_grad
-        with torch.enable_grad():
-            inputs = [tensor.detach().requires_grad_() for tensor in saved]
-            x = ctx.before(*inputs)
-        rows, gradient = x.flatten(0, -2), gradient.flatten(0, -2).contiguous()
-        input_gradients: tuple[Tensor | None, ...] = (None,) * len(inputs)
-        if any(inputs_needed):
-            input_gradients = torch.autograd.grad(x, inputs, multiply(gradient, weight.T).view(x.shape))
-        weight_gradient = sum_of_outer_products(gradient, rows) if weight_needed else None
-        return weight_gradient, gradient.sum(0) if bias_needed else None, None, *input_gradients
-
-
 def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`. oneDNN copies a transposed first operand, so the narrower matrix goes first."""
+    """`left.T @ right`, over all leading axes. oneDNN copies a transposed first operand, so the narrower goes first."""
+    left, right = left.flatten(0, -2), right.flatten(0, -2)
     if left.shape[1] <= right.shape[1]:
         return multiply(left.T, right.T)
     return multiply(right.T, left.T).T
+
+
+_KERNELS = Kernels(multiply, lambda gradient, weight: multiply(gradient, weight.T), sum_of_outer_products)

@@ -5,14 +5,13 @@ grouped 1x1 convolution, and the 36 results are transformed to a 4x4 tile of the
 sums of pixels, which go straight from and to (B, H, W, C) grids.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from swin_dense.ops.recompute import Kernels, Layer, unchanged
 from swin_dense.ops.sums import Sums
 
 _TILE, _POINTS = 4, 36
@@ -60,10 +59,10 @@ def _from_points(count: int, height: int, width: int) -> Sums:
     return Sums.of(tiles * _POINTS + torch.arange(_POINTS), weights, count, -(-height // _TILE) * across * _POINTS)
 
 
-def _chunks(grid: Tensor, values: int) -> Iterator[tuple[slice, slice, Tensor]]:
+def _chunks(grid: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Several small images, or a band of one large one: its images, its rows, and its (tiles, 36 * C) points."""
     batch, height, width, channels = grid.shape
-    tile_rows = max(values // (_POINTS * channels * -(-width // _TILE)), 1)
+    tile_rows = max(_CHUNK_VALUES // (_POINTS * channels * -(-width // _TILE)), 1)
     band, images = min(tile_rows * _TILE, height), max(tile_rows // -(-height // _TILE), 1)
     for first in range(0, batch, images):
         for top in range(0, height, band):
@@ -78,12 +77,12 @@ def _as_image(points: Tensor) -> Tensor:
     return points[None, :, None].permute(0, 3, 1, 2)
 
 
-def _convolve(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+def _convolve(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     outputs, inputs = weight.shape[:2]
     kernel = (_KERNEL_TO_POINTS @ weight.reshape(-1, 9).T).view(_POINTS * outputs, inputs, 1, 1)
     geometry = ([0, 0], [1, 1], [1, 1], _POINTS)  # padding, stride, dilation, groups
     result = grid.new_empty(*grid.shape[:3], outputs)
-    for images, rows, points in _chunks(grid, _CHUNK_VALUES):
+    for images, rows, points in _chunks(grid):
         if not kernel.is_mkldnn:
             kernel = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, list(_as_image(points).shape))
         mixed = torch.ops.mkldnn._convolution_pointwise(_as_image(points), kernel, None, *geometry, 'none', [], '')
@@ -98,43 +97,33 @@ def _convolve(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> 
     return result
 
 
-def _weight_gradient(grid: Tensor, gradient: Tensor) -> Tensor:
+def _input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    return _convolve(gradient, weight.flip(2, 3).transpose(0, 1), None)
+
+
+def _weight_gradient(gradient: Tensor, grid: Tensor) -> Tensor:
     outputs, inputs = gradient.shape[3], grid.shape[3]
-    total = grid.new_zeros(_POINTS * outputs, inputs, 1, 1)
-    # Each chunk makes a gradient for the whole kernel, so fewer and larger ones are quicker here.
-    for images, rows, points in _chunks(grid, 2 * _CHUNK_VALUES):
+    totals = grid.new_zeros(_POINTS, outputs, inputs)
+    for images, rows, points in _chunks(grid):
         part = gradient[images, rows]
-        slopes = _to_points(*part.shape[:3], 0, 0, True)(part.reshape(-1, outputs)).view(len(points), -1)
-        geometry = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], _POINTS, [False, True, False])
-        total += torch.ops.aten.convolution_backward(_as_image(slopes), _as_image(points), total, *geometry)[1]
-    return (total.view(_POINTS, -1).T @ _KERNEL_TO_POINTS).view(outputs, inputs, 3, 3)
+        slopes = _to_points(*part.shape[:3], 0, 0, True)(part.reshape(-1, outputs)).view(-1, _POINTS, outputs)
+        totals.baddbmm_(slopes.permute(1, 2, 0), points.view(-1, _POINTS, inputs).transpose(0, 1))
+    return (totals.flatten(1).T @ _KERNEL_TO_POINTS).view(outputs, inputs, 3, 3)
 
 
-class _Winograd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        # Detached, because autograd would forbid an in-place activation on a view that is made in here.
-        result = _convolve(maps.permute(0, 2, 3, 1), weight, bias, relu).permute(0, 3, 1, 2).detach()
-        ctx.save_for_backward(maps, weight, result if relu else None)
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        maps, weight, activated = ctx.saved_tensors
-        if activated is not None:
-            gradient = torch.ops.aten.threshold_backward(gradient, activated, 0)
-        gradient = gradient.permute(0, 2, 3, 1).contiguous()
-        maps_needed, weight_needed, bias_needed, _ = ctx.needs_input_grad
-        mirrored = weight.flip(2, 3).transpose(0, 1)
-        return (
-            _convolve(gradient, mirrored, None, False).permute(0, 3, 1, 2) if maps_needed else None,
-            _weight_gradient(maps.permute(0, 2, 3, 1), gradient) if weight_needed else None,
-            gradient.flatten(0, 2).sum(0) if bias_needed else None,
-            None,
-        )
+_KERNELS = Kernels(_convolve, _input_gradient, _weight_gradient)
 
 
-def winograd(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`F.conv2d(maps, weight, bias, padding=1)`, then ReLU if asked. The result is channels-last."""
-    return _Winograd.apply(maps, weight, bias, relu)
+def winograd(
+    grid: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    before: Callable[..., Tensor] = unchanged,
+    *parameters: Tensor,
+    relu: bool = False,
+) -> Tensor:
+    """Convolve the (B, H, W, C) grid `before(grid, *parameters)` with a padding of 1. `before` is as for `linear`."""
+    if not torch.is_grad_enabled():
+        return _convolve(before(grid, *parameters), weight, bias, relu)
+    result = Layer.apply(_KERNELS, weight, bias, before, grid, *parameters)
+    return result.relu_() if relu else result

@@ -10,6 +10,7 @@ from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.engine.task import Scores
 from swin_dense.errors import UserError
 from swin_dense.report.content import Confusion
+from swin_dense.report.draw import draw_label_map
 from swin_dense.result import Result
 
 
@@ -58,10 +59,10 @@ class SemanticMetric:
         share = float(record.counts[true != predicted].sum() / max(record.counts.sum(), 1))
         return share, f'{share:.0%} of the labelled pixels are wrong'
 
-    def compare(self, sample: Sample, record: Record) -> tuple[Result, Result]:
+    def draw(self, sample: Sample, record: Record, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         truth = self._truth(sample)
         prediction = np.frombuffer(zlib.decompress(record.label_map), np.uint16).reshape(truth.shape)
-        return Result(class_names=self.classes, label_map=truth), Result(class_names=self.classes, label_map=prediction)
+        return draw_label_map(image, truth, self.classes), draw_label_map(image, prediction, self.classes)
 
     def _truth(self, sample: Sample) -> np.ndarray:
         assert sample.mask_path

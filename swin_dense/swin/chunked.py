@@ -1,7 +1,8 @@
 """The CPU fast path of `Block.forward`: the whole block on a few thousand tokens at a time.
 
 Tokens are gathered in window order, so nothing is padded, rolled or partitioned, and the linear layers never see
-padding.
+padding. Attention weights and the MLP's wide layer are computed again in the backward pass, which takes about as long
+as keeping them would, in less than half the memory.
 """
 
 import torch
@@ -39,20 +40,24 @@ def run_chunked(block: Block, grid: Tensor, shift: int) -> Tensor:
 
 
 def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor) -> Tensor:
-    qkv = norm_linear(x, block.norm1, block.attn.qkv)
-    if chunk.slots is not None:
-        # Padding is zero after the norm, so the linear layer would turn it into its bias.
-        padding = block.attn.qkv.bias.to(qkv.dtype).repeat(chunk.windows * bias.shape[1], 1)
-        qkv = padding.index_put_((chunk.slots,), qkv)
-    mask = None if chunk.regions is None else region_mask(chunk.regions, x.dtype)
-    mixed = attend(qkv.unflatten(0, (chunk.windows, -1)), bias, mask).flatten(0, 1)
-    if chunk.slots is not None:
-        mixed = mixed.index_select(0, chunk.slots)
-    return linear(mixed, block.attn.proj.weight, block.attn.proj.bias)
+    def mix(qkv: Tensor, bias: Tensor, padding: Tensor | None = None) -> Tensor:
+        if padding is not None and chunk.slots is not None:
+            qkv = padding.to(qkv.dtype).repeat(chunk.windows * bias.shape[1], 1).index_put_((chunk.slots,), qkv)
+        mask = None if chunk.regions is None else region_mask(chunk.regions, x.dtype)
+        mixed = attend(qkv.unflatten(0, (chunk.windows, -1)), bias, mask).flatten(0, 1)
+        return mixed if chunk.slots is None else mixed.index_select(0, chunk.slots)
+
+    # Padding is zero after the norm, so the linear layer would turn it into its bias.
+    padding = [] if chunk.slots is None else [block.attn.qkv.bias]
+    qkv, proj = norm_linear(x, block.norm1, block.attn.qkv), block.attn.proj
+    return linear(qkv, proj.weight, proj.bias, mix, bias, *padding)
 
 
 def _mlp(block: Block, x: Tensor) -> Tensor:
-    first, second = block.mlp.fc1, block.mlp.fc2
-    if torch.is_grad_enabled():
-        return linear(norm_linear(x, block.norm2, first), second.weight, second.bias, F.gelu)
-    return multiply(multiply(block.norm2(x), first.weight, first.bias, 'gelu'), second.weight, second.bias)
+    norm, first, second = block.norm2, block.mlp.fc1, block.mlp.fc2
+
+    def widen(x: Tensor, gain: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        x = F.layer_norm(x, norm.normalized_shape, gain, offset, norm.eps)
+        return F.gelu(linear(x, weight, bias)) if torch.is_grad_enabled() else multiply(x, weight, bias, 'gelu')
+
+    return linear(x, second.weight, second.bias, widen, norm.weight, norm.bias, first.weight, first.bias)

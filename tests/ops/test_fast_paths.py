@@ -39,7 +39,7 @@ def test_winograd(shape, relu):
     maps, weight, bias = tensors = random((shape[0], 8, *shape[1:]), (20, 8, 3, 3), (20,))
     activation = F.relu if relu else torch.clone
     assert_same_function(
-        lambda: winograd.winograd(maps, weight, bias, relu),
+        lambda: winograd.winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2),
         lambda: activation(F.conv2d(maps, weight, bias, padding=1)),
         tensors,
         tolerance=1e-5,
