@@ -1,67 +1,38 @@
-"""`swin_dense.load`: a checkpoint as a function from images to results."""
+"""`swin_dense.load`: a checkpoint or an ONNX file as a function from images to results.
+
+Each kind imports its own libraries, so that an ONNX file runs without PyTorch.
+"""
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-from mmengine.config import Config
-from mmengine.dataset import Compose, pseudo_collate
+from swin_dense.errors import UserError
 
-from swin_dense.apis.build import build_trained_model, building
-from swin_dense.config import override, read_config
-from swin_dense.data.images import read_image
-from swin_dense.engine.devices import choose_device
-from swin_dense.result import Result
-from swin_dense.settings import as_plain
-from swin_dense.stored_config import prediction_settings
-from swin_dense.tasks import task_of
-from swin_dense.weights.read import Checkpoint, read_checkpoint
-from swin_dense.weights.zoo import MODELS
+if TYPE_CHECKING:
+    import torch
 
-
-class Model:
-    """Call it with a path, a PIL image or an RGB array for a `Result`, or with a list of them for a list."""
-
-    def __init__(self, config: Config, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._task = task_of(config)
-        self.config = config
-        self.class_names = checkpoint.classes or self._task.default_classes(config)
-        self.category_ids = checkpoint.meta.get('dataset_meta', {}).get('category_ids') or None
-        self.network: Any = build_trained_model(config, checkpoint, self.class_names).to(device)
-        self.task = self._task.kind(config)
-        with building(config, 'test pipeline'):
-            self._pipeline = Compose(as_plain(config.test_dataloader.dataset.pipeline))
-
-    def __call__(self, source: Any) -> Any:
-        # One at a time: padding to a common size would make each result depend on the other images.
-        return [self._predict(item) for item in source] if isinstance(source, list | tuple) else self._predict(source)
-
-    @torch.no_grad()
-    def _predict(self, source: Any) -> Result:
-        image = read_image(source)
-        (prediction,) = self.network.test_step(pseudo_collate([self._pipeline({'img': image})]))
-        result = self._task.to_result(prediction, self.class_names)
-        result.image = image
-        return result
+    from swin_dense.apis.model import Model
+    from swin_dense.export.runtime import OnnxModel
 
 
 def load(
     checkpoint: str | PathLike[str],
     config: str | PathLike[str] | None = None,
-    device: str | torch.device | None = None,
+    device: 'str | torch.device | None' = None,
     cfg_options: Mapping[str, Any] | None = None,
-) -> Model:
-    """Load a path, a URL, hf://owner/repo or a model zoo name.
+) -> 'Model | OnnxModel':
+    """Load a path, a URL, hf://owner/repo, a model zoo name, or the path of an exported .onnx file.
 
     `config` is needed only for a file that swin_dense did not write. `cfg_options` maps dotted keys to new values.
     """
-    target, weights = choose_device(device), read_checkpoint(checkpoint)
-    if config is None and checkpoint in MODELS:
-        config = MODELS[str(checkpoint)].config
-    if config is None:
-        settings = Config(prediction_settings(weights))
-        override(settings, cfg_options)
-    else:
-        settings = read_config(config, cfg_options)
-    return Model(settings, weights, target)
+    if not str(checkpoint).lower().endswith('.onnx'):
+        from swin_dense.apis.model import load_checkpoint
+
+        return load_checkpoint(checkpoint, config, device, cfg_options)
+    if config is not None or cfg_options:
+        raise UserError(f'The settings of {checkpoint} are fixed. Give --config and --cfg-options to export instead.')
+    from swin_dense.export.runtime import OnnxModel
+
+    return OnnxModel(Path(checkpoint).expanduser(), str(device or 'cpu'))

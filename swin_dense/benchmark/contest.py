@@ -33,6 +33,7 @@ class Settings:
     coco: Path
     ade: Path
     images: int
+    onnx: bool = False
 
 
 @dataclass

@@ -37,6 +37,8 @@ def inference(settings: Settings) -> Iterator[dict]:
     for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k', 'htcpp_swin_b_coco']:
         for size in settings.sizes or [None]:
             work = {side: partial(_inference, side, name, size, _weights(name, settings), settings) for side in _SIDES}
+            if settings.onnx:
+                work['onnxruntime'] = partial(_onnx_inference, name, _exported(name, size, settings), settings)
             fitted = f', fitted into {size[0]}x{size[1]}' if size else ''
             yield contest(f'{name}: from file to result{fitted}', work, settings.rounds, _same_results)
 
@@ -87,9 +89,13 @@ def _build(side: str, config: Config, weights: Path, device: str) -> tuple[Confi
     return config, model.to(device)
 
 
+def _fitted_into(size: tuple[int, int] | None) -> dict[str, Any]:
+    return {'test_dataloader.dataset.pipeline.1.scale': size[::-1]} if size else {}
+
+
 def _inference(side: str, name: str, size: tuple[int, int] | None, weights: Path, settings: Settings) -> Work:
     config = _config(name, settings)
-    options = {'test_dataloader.dataset.pipeline.1.scale': size[::-1]} if size else {}
+    options = _fitted_into(size)
     config.merge_from_dict(options)
     task, samples, batch = task_of(config), read_data(config, ('val',)).splits['val'], settings.batch or 1
     predict: Callable[[list[str]], list]
@@ -114,6 +120,23 @@ def _inference(side: str, name: str, size: tuple[int, int] | None, weights: Path
 
     # A batch repeats one image, because mmseg tests only images of one size together.
     return Work(run, lambda number: [str(samples[number % len(samples)].path)] * batch, digest)
+
+
+def _exported(name: str, size: tuple[int, int] | None, settings: Settings) -> Path:
+    """Exported here, so that the contender's peak memory is that of running the file."""
+    from swin_dense.apis.export import export  # needs the export extra
+
+    path = settings.scratch / 'model.onnx'
+    export(_weights(name, settings), path, name, _fitted_into(size), say=lambda line: None)
+    return path
+
+
+def _onnx_inference(name: str, path: Path, settings: Settings) -> Work:
+    from swin_dense.export.runtime import OnnxModel
+
+    samples = read_data(_config(name, settings), ('val',)).splits['val']
+    model = OnnxModel(path, settings.device, torch.get_num_threads())
+    return Work(model, lambda number: samples[number % len(samples)].path, lambda result: result)
 
 
 def _same_results(ours: list[Result], stock: list[Result]) -> str:

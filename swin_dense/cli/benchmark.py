@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--images', type=positive, default=5000, metavar='N', help='for evaluation (default: 5000)')
     parser.add_argument('--coco', type=Path, metavar='DIR', help='images with objects (default: generated ones)')
     parser.add_argument('--ade', type=Path, metavar='DIR', help='images with label maps (default: generated ones)')
+    parser.add_argument('--onnx', action='store_true', help='add ONNX Runtime to the inference suite')
     parser.add_argument('--json', type=Path, metavar='FILE', help='also write every measurement here')
 
 
@@ -48,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f'There is no suite {suite!r}. Choose from {", ".join(_SUITES)}.')
     for name in args.models:
         find_config(name)
+    if args.onnx and ((args.batch or 1) > 1 or args.precision != 'fp32'):
+        raise UserError('--onnx times one image at a time in fp32. Leave out --batch and --precision.')
     import torch
 
     from swin_dense.benchmark.contest import Settings
@@ -67,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
             make_semantic(scratch / 'ade', train=16, val=8, size=(512, 683))
         data = (args.coco or scratch / 'coco', args.ade or scratch / 'ade')
         options = (args.precision, args.rounds, args.batch, args.sizes, args.models)
-        settings = Settings(scratch, str(device), *options, *data, args.images)
+        settings = Settings(scratch, str(device), *options, *data, args.images, args.onnx)
         for suite in args.suites or _SUITES:
             measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
             results += [{'suite': suite} | result for result in measure(settings)]

@@ -11,7 +11,7 @@ from swin_dense.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('checkpoint', help='a path, a URL, hf://owner/repo or a model zoo name')
+    add('checkpoint', help='a path, a URL, hf://owner/repo, a model zoo name or an exported .onnx file')
     add('inputs', nargs='+', type=Path, metavar='input', help='images, videos, or folders to search for them')
     add('--out', required=True, type=Path, metavar='DIR', help='the folder to write to')
     add('--config', help='needed only for a checkpoint that does not hold its config')
@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if args.tile is not None:
         check_tiling(args.tile, args.tile_overlap)
     jobs = plan_jobs(args.inputs, args.out)
-    model = swin_dense.load(args.checkpoint, config=args.config, device=args.device, cfg_options=cfg_options(args))
+    options = cfg_options(args) if args.cfg_options else None  # Reading them imports mmengine, which ONNX can spare.
+    model = swin_dense.load(args.checkpoint, config=args.config, device=args.device, cfg_options=options)
     summary = Predictor(model, args.out, args.score_threshold, args.tile, args.tile_overlap).run(jobs)
 
     if summary.images:

@@ -9,9 +9,11 @@ from mmengine.config import Config
 from torch import nn
 
 from swin_dense.data.spec import DatasetSpec, Kind
+from swin_dense.det.export import detector_graph
 from swin_dense.det.metric import COCO_MAX_DETECTIONS, DetectionMetric
 from swin_dense.det.tta import DetectionTTA
 from swin_dense.engine.log import logger
+from swin_dense.export.graph import Graph
 from swin_dense.result import Result
 from swin_dense.rle import encode_crop
 from swin_dense.settings import sections
@@ -82,6 +84,10 @@ def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     boxes, scores = (values.float().cpu().numpy() for values in (found.bboxes, found.scores))
     labels = found.labels.cpu().numpy().astype(np.int64)
     return Result(class_names=class_names, boxes=boxes, scores=scores, labels=labels, rles=rles)
+
+
+def export_graph(model: nn.Module) -> Graph:
+    return detector_graph(model)
 
 
 def _has(config: Config, head: str) -> bool:

@@ -9,6 +9,7 @@ from mmengine.config import Config
 from torch import nn
 
 from swin_dense.data.spec import DatasetSpec, Kind, Sample
+from swin_dense.export.graph import Graph
 from swin_dense.report.content import Confusion
 from swin_dense.result import Result
 
@@ -61,3 +62,6 @@ class Task(Protocol):
         """A model whose `test_step` merges several views of each image."""
 
     def to_result(self, prediction: Any, class_names: Sequence[str]) -> Result: ...
+
+    def export_graph(self, model: nn.Module) -> Graph:
+        """The model in a form that can be traced at a free size. Refuses a model that has none."""

@@ -10,7 +10,9 @@ from torch import nn
 
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.errors import UserError
+from swin_dense.export.graph import Graph
 from swin_dense.result import Result
+from swin_dense.seg.export import segmenter_graph
 from swin_dense.seg.metric import SemanticMetric
 from swin_dense.seg.segmentor import SemanticTTA
 from swin_dense.settings import sections
@@ -68,6 +70,10 @@ def with_tta(model: nn.Module) -> nn.Module:
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     labels = prediction.pred_sem_seg.data[0].cpu().numpy()
     return Result(class_names=class_names, label_map=labels.astype(np.uint8 if len(class_names) <= 255 else np.uint16))
+
+
+def export_graph(model: nn.Module) -> Graph:
+    return segmenter_graph(model)
 
 
 def _heads(config: Config) -> list[dict[str, Any]]:

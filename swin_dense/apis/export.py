@@ -1,0 +1,72 @@
+"""Exporting a checkpoint as one ONNX file, which is written only once it has matched PyTorch."""
+
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from swin_dense.apis.model import load_checkpoint
+from swin_dense.errors import UserError
+from swin_dense.export.description import Description, Resize
+from swin_dense.export.graph import Mismatch, backbone_graph, refuse
+from swin_dense.export.write import check, trace
+from swin_dense.files import make_folder, write_atomically
+from swin_dense.tasks import task_of
+
+
+def export(
+    checkpoint: str | PathLike[str],
+    out: str | PathLike[str],
+    config: str | PathLike[str] | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    backbone: bool = False,
+    say: Callable[[str], object] = print,
+) -> None:
+    """Write the model, or its `backbone` alone, to `out`. The other arguments are those of `swin_dense.load`."""
+    out = Path(out)
+    if out.suffix.lower() != '.onnx' or out.is_dir():
+        raise UserError(f'Cannot export to {out}. Name a file that ends in .onnx.')
+    model = load_checkpoint(checkpoint, config, 'cpu', cfg_options)
+    if backbone:
+        graph, description = backbone_graph(model.network), Description(swin_dense_format=1, task='backbone')
+    else:
+        graph = task_of(model.config).export_graph(model.network)
+        description = Description(
+            swin_dense_format=1,
+            task=model.task,
+            class_names=list(model.class_names),
+            category_ids=model.category_ids,
+            resize=_resize_rule(model.config),
+            **graph.settings,
+        )
+    make_folder(out.parent)
+    for note in graph.notes:
+        say(note)
+    content = trace(graph, description)
+    say('Comparing ONNX Runtime with PyTorch at sizes that were not traced:')
+    try:
+        for line in check(graph, content):
+            say(f'  {line}')
+    except Mismatch as error:
+        raise UserError(
+            f'ONNX Runtime differs from PyTorch: {error}. {out} was not written. '
+            'A layer that the shipped configs do not use may not export at a free size.'
+        ) from error
+    with write_atomically(out) as file:
+        file.write(content)
+    say(f'Wrote {out} ({len(content) / 1e6:.0f} MB).')
+
+
+def _resize_rule(config: Config) -> Resize | None:
+    """All that the test pipeline does to an image, since whoever runs the file must do the same."""
+    rule = None
+    for step in config.test_dataloader.dataset.pipeline:
+        plain = set(step) == {'type', 'scale', 'keep_ratio'} and step['keep_ratio']
+        if step['type'] == 'Resize' and plain and rule is None:
+            sides = [step['scale']] if isinstance(step['scale'], int) else step['scale']
+            rule = Resize(max(sides), min(sides))
+        elif step['type'] not in ('ReadImage', 'PackDetInputs', 'PackSegInputs'):
+            refuse(f'{dict(step)} in its test pipeline')
+    return rule

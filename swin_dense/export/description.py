@@ -1,0 +1,57 @@
+"""What an exported file says about itself. Each field is one metadata entry, written as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+import msgspec
+
+from swin_dense.errors import UserError
+
+_Side = Annotated[int, msgspec.Meta(ge=1, le=16384)]
+
+
+class Resize(msgspec.Struct):
+    """Scale an image, up or down, to the largest size that keeps its shape and these two limits."""
+
+    long_side: _Side
+    short_side: _Side
+
+    def size(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(self.long_side / max(height, width), self.short_side / min(height, width))
+        return max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)
+
+
+class Description(msgspec.Struct, kw_only=True):
+    swin_dense_format: Literal[1]
+    task: Literal['boxes', 'instances', 'semantic', 'backbone']
+    class_names: list[str] = []
+    category_ids: list[int] | None = None
+    resize: Resize | None = None
+    score_threshold: float | None = None
+    mask_threshold: float | None = None
+    align_corners: bool = False
+
+    def to_metadata(self) -> dict[str, str]:
+        return {key: json.dumps(value) for key, value in msgspec.to_builtins(self).items()}
+
+
+def read_description(metadata: Mapping[str, str], source: str) -> Description:
+    try:
+        fields = {key: json.loads(metadata[key]) for key in Description.__struct_fields__ if key in metadata}
+        return msgspec.convert(fields, Description)
+    except (json.JSONDecodeError, msgspec.ValidationError) as error:
+        raise UserError(
+            f'{source} lacks the metadata that this version of `swin-dense export` writes ({error}). Export it again.'
+        ) from error
+
+
+@contextmanager
+def explain_missing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ('onnx', 'onnxruntime'):
+            raise
+        raise UserError(f"ONNX files need {error.name}. Install the extra: pip install 'swin_dense[export]'") from error

@@ -1,0 +1,96 @@
+"""What a task hands over for export, the parts that all graphs share, and the graph of a backbone alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from swin_dense.errors import UserError
+
+Run = Callable[..., dict[str, np.ndarray]]  # the exported graph, from inputs by name to outputs by name
+Axes = dict[int, str]  # the names of a tensor's free axes
+
+# Rounding alone leaves the two runtimes about 1e-5 apart, as a share of the largest value.
+_TOLERANCE = 1e-3
+
+
+@dataclass
+class Graph:
+    """`module` takes (B, H, W, 3) uint8 RGB images, then the `extra_inputs`, whose values here are examples."""
+
+    module: nn.Module
+    outputs: dict[str, Axes]
+    compare: Callable[[Run, np.ndarray], Iterator[str]]  # says how a run agrees with PyTorch, or raises `Mismatch`
+    batched: bool = True
+    extra_inputs: dict[str, Tensor] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # fields of the file's `Description`
+    notes: list[str] = field(default_factory=list)  # how the graph departs from the config
+
+
+class Mismatch(Exception):
+    """ONNX Runtime and PyTorch disagree."""
+
+
+def refuse(part: str) -> NoReturn:
+    raise UserError(
+        f'Cannot export a model with {part}. Export covers UperNet, Mask R-CNN, Cascade R-CNN and HTC++ as the '
+        "shipped configs build them. --backbone exports any model's backbone alone."
+    )
+
+
+def require(module: object, *kinds: type) -> None:
+    """Refuse any other class than these and their fast twins: a subclass may predict in its own way."""
+    if type(module).__name__.removeprefix('Fast') not in [kind.__name__ for kind in kinds]:
+        refuse(type(module).__name__)
+
+
+def twin(module: nn.Module) -> Any:
+    """A copy that shares the weights, in which layers can be replaced while the original stays the reference."""
+    return deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
+class Normalise(nn.Module):
+    """The arithmetic of a data preprocessor, from (B, H, W, 3) bytes to (B, 3, H, W) floats."""
+
+    def __init__(self, preprocessor: Any) -> None:
+        super().__init__()
+        # mmdet's and mmseg's differ in this name.
+        self.swap = any(getattr(preprocessor, name, False) for name in ('_channel_conversion', 'channel_conversion'))
+        self.mean, self.std = getattr(preprocessor, 'mean', 0.0), getattr(preprocessor, 'std', 1.0)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = images.float().permute(0, 3, 1, 2)
+        return ((maps.flip(1) if self.swap else maps) - self.mean) / self.std
+
+
+def as_batch(images: np.ndarray) -> dict[str, Any]:
+    """Images as a data preprocessor takes them."""
+    return {'inputs': list(torch.from_numpy(images).permute(0, 3, 1, 2))}
+
+
+def compare_maps(actual: Mapping[str, np.ndarray], expected: Mapping[str, Tensor]) -> str:
+    errors = []
+    for name, tensor in expected.items():
+        if actual[name].shape != tensor.shape:
+            raise Mismatch(f'{name} has the shape {actual[name].shape}, not {tuple(tensor.shape)}')
+        errors.append(np.abs(actual[name] - tensor.numpy()).max() / max(float(tensor.abs().max()), 1e-30))
+        if not errors[-1] <= _TOLERANCE:
+            raise Mismatch(f'{name} is off by {errors[-1]:.1e} of its largest value')
+    return f'{", ".join(expected)} within {max(errors):.0e} of the largest value'
+
+
+def backbone_graph(network: Any) -> Graph:
+    normalise, stages = Normalise(network.data_preprocessor), network.backbone.out_indices
+    outputs = {f'stage{index}': {0: 'batch', 2: f'height{index}', 3: f'width{index}'} for index in stages}
+
+    def compare(run: Run, images: np.ndarray) -> Iterator[str]:
+        # A detector's preprocessor pads, which a backbone has no need of.
+        inputs = network.data_preprocessor(as_batch(images) | {'data_samples': None})['inputs']
+        features = network.backbone(inputs[..., : images.shape[1], : images.shape[2]])
+        yield compare_maps(run(images=images), dict(zip(outputs, features, strict=True)))
+
+    return Graph(nn.Sequential(normalise, network.backbone), outputs, compare)
