@@ -57,7 +57,6 @@ def load_checkpoint(
         config = MODELS[str(checkpoint)].config
     if config is None:
         settings = Config(prediction_settings(weights))
-        settings.model.train_cfg = None  # Mask R-CNN requires the argument, even to predict.
         override(settings, cfg_options)
     else:
         settings = read_config(config, cfg_options)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from mmdet import models
 from mmdet.registry import MODELS
 from mmengine import ConfigDict
@@ -30,14 +29,10 @@ class _CompactMasks(FastLayers):
             arguments = (mask_preds, bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map)
             return super()._predict_by_feat_single(*arguments)  # type: ignore[misc]
         bboxes /= bboxes.new_tensor(img_meta['scale_factor']).repeat(2)  # in place: mmdet's RoI heads rely on that
-        masks = mask_preds[range(len(labels)), 0 if self.class_agnostic else labels].float().cpu()
-        height, width = img_meta['ori_shape'][:2]
-        rles = []
-        with torch.autocast('cpu', enabled=False):
-            for mask, box in zip(masks if activate_map else masks.sigmoid(), bboxes.tolist(), strict=True):
-                crop, left, top = paste(mask.detach(), box, height, width)
-                rles.append(encode_crop(crop.numpy() >= rcnn_test_cfg.mask_thr_binary, left, top, height, width))
-        return rles
+        masks = mask_preds.detach()[range(len(labels)), 0 if self.class_agnostic else labels].float()
+        masks, size = (masks if activate_map else masks.sigmoid()).cpu().numpy(), img_meta['ori_shape'][:2]
+        crops = (paste(mask, box, *size) for mask, box in zip(masks, bboxes.tolist(), strict=True))
+        return [encode_crop(crop >= rcnn_test_cfg.mask_thr_binary, left, top, *size) for crop, left, top in crops]
 
 
 @MODELS.register_module()

@@ -15,7 +15,6 @@ from swin_dense.export.graph import Graph
 from swin_dense.export.operators import AdaptivePool, RoiAlign, suppress
 from swin_dense.export.runtime import Session
 from swin_dense.export.write import probe_images, trace
-from swin_dense.ops.paste import paste
 
 
 def through_onnx(function, outputs, images, **inputs):
@@ -71,14 +70,6 @@ def test_adaptive_pooling(bins):
 def test_resize_rule_is_mmcvs():
     for height, width in np.random.default_rng(0).integers(20, 5000, (500, 2)).tolist():
         assert Resize(1333, 800).size(height, width) == mmcv.rescale_size((width, height), (1333, 800))[::-1]
-
-
-def test_paste_is_that_of_the_pytorch_models():
-    mask = torch.rand(28, 28, generator=torch.Generator().manual_seed(0))
-    for box in random_boxes(50).tolist():
-        (actual, *corner), (expected, *same) = decode.paste(mask.numpy(), box, 100, 130), paste(mask, box, 100, 130)
-        assert corner == same
-        np.testing.assert_allclose(actual, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize('aligned', [False, True])
