@@ -54,8 +54,7 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         ) from None
     settings['test_dataloader'] = {'dataset': {'pipeline': pipeline}}
     for section in sections(settings):
-        for key in _TRAINING_ONLY:
-            section.pop(key, None)
+        section.update(dict.fromkeys(section.keys() & _TRAINING_ONLY))
         if section.get('type', 'ReLU').removeprefix('Fast') not in _BUILDABLE:
             raise UserError(
                 f'Refused the config stored in {checkpoint.source}: {section["type"]} is not known to be safe to '

@@ -8,7 +8,7 @@ def randomise(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in module.state_dict().items():
-            if not tensor.is_floating_point():
+            if not (tensor.is_floating_point() and tensor.ndim):
                 continue
             noise = torch.randn(tensor.shape, generator=generator)
             if name.endswith('running_var') or (tensor.ndim == 1 and name.endswith('weight')):

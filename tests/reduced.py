@@ -50,3 +50,24 @@ def reduced_config(name, classes=3):
         widths[i] for i in model.backbone.out_indices
     ]
     return config
+
+
+def write_tiny_config(name, folder):
+    """The reduced config as a file, with small images of varied sizes and with drop path."""
+    from swin_dense.config import write_config
+    from swin_dense.settings import sections
+
+    config = reduced_config(name)
+    config.model.backbone.drop_path_rate = 0.1
+    config.train_dataloader.num_workers = config.val_dataloader.num_workers = config.test_dataloader.num_workers = 0
+    for step in sections(config.train_dataloader):
+        if step.get('type') in ('Resize', 'RandomResize'):
+            step.update(type='RandomResize', scale=(96, 64), ratio_range=(0.7, 1.3))
+        elif step.get('type') == 'RandomCrop':
+            step['crop_size'] = (64, 64)
+    for loader in (config.val_dataloader, config.test_dataloader):
+        loader.dataset.pipeline[1].scale = (120, 80)
+    config.auto_scale_lr.base_batch_size = 2
+    config.tta.scales = [(96, 64), (120, 80)]
+    write_config(config, folder / f'{name}.py')
+    return folder / f'{name}.py'

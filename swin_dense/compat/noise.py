@@ -3,15 +3,15 @@
 import logging
 import warnings
 
-_WARNINGS = (
+WARNINGS = (
     r'.*`*build_loss`* would be deprecated',
     r'Default ``avg_non_ignore`` is False',
     r'For binary segmentation, we suggest using',
     r'To copy construct from a tensor',
-    r'DeprecationWarning: `num_anchors` is deprecated',
+    r'.*`num_anchors` is deprecated',
     r'"dropout" is deprecated in `FFN',
     r'.*broadcast_buffers',
-    r'torch.meshgrid: in an upcoming release',
+    r'torch.meshgrid. in an upcoming release',
     r'Detected call of `scheduler.step\(\)` before',
     r'Setting (OMP|MKL)_NUM_THREADS',
     r'.*`torch.jit.(script|interface)\w*` is deprecated',
@@ -22,7 +22,7 @@ _LOG_LINES = ('"FileClient" will be deprecated', '"HardDiskBackend" is the alias
 
 def hide_known_warnings() -> None:
     """Filter these by their text. Hiding whole categories would also hide real problems."""
-    for pattern in _WARNINGS:
+    for pattern in WARNINGS:
         warnings.filterwarnings('ignore', message=pattern)
 
 

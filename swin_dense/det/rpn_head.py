@@ -36,7 +36,7 @@ class FastRPNHead(FastLayers, RPNHead):
 
 
 class _TwoLayers(torch.autograd.Function):
-    """A 3x3 convolution, ReLU and a 1x1 convolution, to (B, H, W, C). Backward visits only positions with a gradient."""
+    """A 3x3 convolution, ReLU and a 1x1 convolution, to (B, H, W, C). Backward skips positions with no gradient."""
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor, kernel: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

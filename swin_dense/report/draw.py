@@ -116,14 +116,3 @@ def contact_sheet(images: Sequence[np.ndarray], captions: Sequence[str], columns
         sheet.paste(small, (x + (width - small.width) // 2, y + (height - small.height) // 2))
         sheet.paste(Image.fromarray(render_tag(caption, 14, _PAPER, width)), (x, y + height + 2))
     return np.array(sheet)
-
-
-def side_by_side(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-    """Two pictures of one image at their full size, under the headings "Ground truth" and "Prediction"."""
-    size = round(text_size(truth) * 1.2)
-    panels = []
-    for heading, picture in (('Ground truth', truth), ('Prediction', prediction)):
-        tag = render_tag(heading, size, _PAPER, picture.shape[1])
-        tag = np.pad(tag, ((0, 2), (0, picture.shape[1] - tag.shape[1]), (0, 0)), constant_values=255)
-        panels.append(np.vstack([tag, picture]))
-    return np.hstack([panels[0], np.full((len(panels[0]), size // 2, 3), 255, np.uint8), panels[1]])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from swin_dense.report.draw import contact_sheet, draw_instances, draw_label_map, side_by_side
+from swin_dense.report.draw import contact_sheet, draw_instances, draw_label_map
 from swin_dense.report.tags import Tagger, colour, render_tag
 from swin_dense.rle import encode_crop
 
@@ -34,7 +34,6 @@ def test_odd_sizes_boxes_and_names(size):
     assert draw_instances(grey(*size), boxes, [0, 1, 2], names, [0.5] * 3, rles).shape == (*size, 3)
     assert np.array_equal(draw_instances(grey(*size), [], [], names), grey(*size))
     assert draw_label_map(grey(*size), np.ones(size, np.int64), names).shape == (*size, 3)
-    assert side_by_side(grey(*size), grey(*size)).shape[1] > 2 * size[1]
 
 
 def test_letters_beyond_ascii_have_their_own_shapes():

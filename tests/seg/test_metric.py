@@ -1,0 +1,45 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from mmseg.evaluation import IoUMetric
+
+from swin_dense import Result
+from swin_dense.data.spec import DatasetSpec, Sample
+from swin_dense.seg.metric import SemanticMetric
+
+
+def score(truths, predictions, count):
+    coding = SimpleNamespace(read=lambda path: truths[int(path.name)])
+    metric = SemanticMetric(DatasetSpec(Path(), 'semantic', list(map(str, range(count))), {}, coding=coding))
+    samples = [Sample(index, Path(), 0, 0, mask_path=Path(str(index))) for index in range(len(truths))]
+    results = [Result(class_names=[], label_map=prediction) for prediction in predictions]
+    return metric.score(samples, list(map(metric.record, samples, results)))
+
+
+@pytest.mark.parametrize(('count', 'ignored', 'dtype'), [(6, 255, np.uint8), (300, 65535, np.uint16)])
+def test_equal_to_counting_by_hand_and_to_mmseg(count, ignored, dtype):
+    rng = np.random.default_rng(0)
+    truths = rng.choice([*range(2, count), ignored], (3, 40, 50)).astype(dtype)  # class 0 is absent, 1 only predicted
+    predictions = np.where(
+        (rng.random(truths.shape) < 0.6) & (truths != ignored), truths, rng.integers(1, count, truths.shape)
+    )
+    scores = score(truths, predictions.astype(dtype), count)
+
+    confusion = np.zeros((count, count), int)
+    for true, predicted in zip(truths.flat, predictions.flat, strict=True):
+        if true != ignored:
+            confusion[true, predicted] += 1
+    np.testing.assert_array_equal(scores.confusion.counts, confusion)
+    areas = IoUMetric.intersect_and_union(torch.tensor(predictions), torch.tensor(truths.astype(int)), count, ignored)
+    stock = IoUMetric.total_area_to_metrics(*areas)
+    expected = {name: 100 * np.nanmean(stock[key]) for name, key in dict(mIoU='IoU', mAcc='Acc', aAcc='aAcc').items()}
+    assert scores.metrics == pytest.approx(expected, abs=1e-4)
+    assert (scores.per_class['0']['IoU'], scores.per_class['1']['IoU']) == (None, 0)
+
+
+def test_counts_do_not_stop_where_float32_does():
+    image = np.zeros((4100, 4101), np.uint8)
+    assert score([image], [image], 2).per_class['0']['pixels'] == 4100 * 4101 > 2**24

@@ -1,0 +1,61 @@
+"""Imports point one way, and the light parts stay light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / 'swin_dense'
+# A module may import from its own package and from those listed before it. docs/architecture.md has the same order.
+ORDER = """
+    errors files download settings shipped rle ops compat swin weights report data result export
+    fast_layers backbone engine det seg stored_config config tasks apis benchmark cli __main__
+""".split()  # noqa: SIM905
+LIBRARIES = {
+    'mmdet': {'det', 'benchmark'},
+    'mmseg': {'seg', 'benchmark'},
+    'mmcv': {'fast_layers', 'engine', 'det', 'seg'},
+    'mmengine': {'compat', *ORDER[ORDER.index('fast_layers') :]},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split('.') for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split('.'), alias.name] for alias in node.names)
+
+
+def test_imports_point_downwards():
+    wrong = []
+    for path in set(PACKAGE.rglob('*.py')) - {PACKAGE / '__init__.py'}:
+        home = path.relative_to(PACKAGE).parts[0].removesuffix('.py')
+        allowed = {*ORDER[: ORDER.index(home) + 1], '__version__'}
+        if home != 'benchmark':
+            allowed -= {'det', 'seg'} - {home}  # reached through `tasks` only
+        for library, *rest in imports(path):
+            if (library == 'swin_dense' and rest and rest[0] not in allowed) or home not in LIBRARIES.get(
+                library, {home}
+            ):
+                wrong.append(f'{path.relative_to(PACKAGE)} imports {library}.{".".join(rest)}')
+    assert wrong == []
+
+
+@pytest.mark.parametrize(
+    ('code', 'blocked'),
+    [
+        ('from swin_dense.cli.main import main; main(["--help"])', 'torch numpy mmengine'),
+        (
+            'import torch, swin_dense; swin_dense.SwinClassifier()(torch.zeros(1, 3, 9, 9))',
+            'mmengine mmcv mmdet mmseg triton torchvision cv2',
+        ),
+        ('import swin_dense.backbone', 'mmdet mmseg'),
+        ('import swin_dense.apis.train, swin_dense.det.task', 'mmseg'),
+    ],
+)
+def test_runs_without(code, blocked):
+    prelude = f'import sys; sys.modules.update(dict.fromkeys({blocked.split()})); '
+    subprocess.run([sys.executable, '-c', prelude + code], check=True, stdout=subprocess.DEVNULL)
