@@ -10,9 +10,32 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
+from swin_dense.ops.attention_triton import computing_dtype, obstacle
 from swin_dense.ops.linear import is_eager_cpu
 from swin_dense.swin.chunked import run_chunked
+from swin_dense.swin.fused import run_fused
 from swin_dense.swin.layers import PATCH_SIZE, Block, PatchEmbedding, PatchMerging
+
+# Set this to True once `make gpu` has passed on a real GPU.
+AUTO_TAKES_TRITON = False
+_FAST_PATHS = {'chunked': run_chunked, 'triton': run_fused}
+
+
+def choose_path(attention: str, block: Block, grid: Tensor) -> tuple[str, str]:
+    """How `block` runs on `grid` ('plain', 'chunked' or 'triton'), and why."""
+    if attention == 'torch':
+        return 'plain', "attention='torch'"
+    if attention == 'auto' and grid.is_cpu:
+        return ('chunked', 'on a CPU') if is_eager_cpu(grid) else ('plain', 'a graph is being recorded')
+    if attention == 'auto' and not AUTO_TAKES_TRITON:
+        return 'plain', 'the Triton kernel has yet to be tested on a GPU'
+    head_width = block.attn.qkv.in_features // block.attn.relative_position_bias_table.shape[1]
+    reason = obstacle(grid.device, computing_dtype(grid), block.attn.window_size, head_width)
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        reason = 'the kernel cannot be exported'
+    if reason and attention == 'triton':
+        raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
+    return ('plain', reason) if reason else ('triton', 'the kernel covers this block')
 
 
 class Stage(nn.Module):
@@ -27,7 +50,8 @@ class Stage(nn.Module):
 
     def forward(self, grid: Tensor, shift: int) -> Tensor:
         for index, block in enumerate(self.blocks):
-            run = partial(run_chunked, block) if self.attention == 'auto' and is_eager_cpu(grid) else block
+            path, _ = choose_path(self.attention, block, grid)
+            run = block if path == 'plain' else partial(_FAST_PATHS[path], block)
             if self.with_cp and torch.is_grad_enabled():
                 # The reentrant form fails under DistributedDataParallel when some parameters are unused.
                 run = partial(checkpoint, run, use_reentrant=False)
@@ -44,7 +68,8 @@ class SwinTransformer(nn.Module):
         use_abs_pos_embed: add a learned embedding of position, resized from that of a `pretrain_img_size` image.
         with_cp: recompute each block in the backward pass, to save memory.
         frozen_stages: -1 trains everything; n >= 0 freezes the embedding and the first n stages.
-        attention: 'torch' is the plain path, which defines the results; 'auto' takes the fastest that applies.
+        attention: 'torch' is the plain path, which defines the results; 'triton' is the fused GPU kernel;
+            'auto' leaves it to `choose_path`.
     """
 
     def __init__(
@@ -154,7 +179,5 @@ def _check(
         raise UserError(f'frozen_stages={frozen_stages} is more than the {len(widths)} stages.')
     if not 0 <= drop_path_rate < 1:
         raise UserError(f'drop_path_rate={drop_path_rate} must be at least 0 and below 1.')
-    if attention == 'triton':
-        raise UserError("attention='triton' is not available: this release has no Triton kernel. Use 'auto'.")
-    if attention not in ('auto', 'torch'):
-        raise UserError(f"Unknown attention={attention!r}. Choose 'auto' or 'torch'.")
+    if attention not in ('auto', 'torch', 'triton'):
+        raise UserError(f"Unknown attention={attention!r}. Choose 'auto', 'torch' or 'triton'.")

@@ -1,0 +1,55 @@
+"""Whole models on the fused kernel. The interpreter takes minutes over each of these."""
+
+import json
+
+import pytest
+import torch
+from mmengine import DefaultScope
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import MODELS
+
+from swin_dense.apis.train import train
+from swin_dense.engine.devices import autocast, predict_in_float32
+from tests.reduced import reduced_config
+from tests.test_configs import PATHS, batch
+
+STEPS = 100
+
+
+@pytest.fixture
+def precision(device):
+    return 'fp16' if device == 'cpu' else 'bf16'  # The interpreter has no bfloat16.
+
+
+@pytest.mark.parametrize('name', PATHS)
+def test_every_config_takes_a_step_and_predicts(device, precision, name):
+    config = reduced_config(name)
+    if config.model.backbone.type == 'SwinDense':
+        config.model.backbone.attention = 'triton'
+    torch.manual_seed(0)
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        model = MODELS.build(config.model)
+        model.init_weights()
+        predict_in_float32(model.to(device).train())
+        optimizer = build_optim_wrapper(model, config.optim_wrapper)
+        with autocast(torch.device(device), precision):
+            losses = model(**model.data_preprocessor(batch(config.default_scope), True), mode='loss')
+        model.parse_losses(losses)[0].backward()
+        assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+        optimizer.step()
+        with torch.no_grad():
+            assert len(model.eval().test_step(batch(config.default_scope))) == 2
+
+
+@pytest.mark.parametrize('task', ['det', 'seg'])
+def test_16_bits_on_the_kernel_learn_as_well_as_plain_float32(device, precision, tiny, tmp_path, task):
+    def losses(attention, precision):
+        options = dict(iters=STEPS, seed=0, precision=precision, cfg_options={'model.backbone.attention': attention})
+        train(work_dir=tmp_path / attention, device=device, **options, **tiny[task])
+        history = json.loads((tmp_path / attention / 'history.json').read_text())['training']
+        late = [entry['loss'] for entry in history if entry['step'] > 0.7 * STEPS]
+        return history[0]['loss'], sum(late) / len(late)
+
+    (start, plain), (_, fused) = losses('torch', 'fp32'), losses('triton', precision)
+    assert plain < 0.8 * start
+    assert fused < 1.1 * plain
