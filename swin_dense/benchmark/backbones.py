@@ -1,8 +1,10 @@
 """The backbone beside mmdet's, timm's, torchvision's and transformers'."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from random import Random
 from statistics import median
 from typing import Any
 
@@ -11,42 +13,66 @@ from torch import nn
 
 from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.engine.devices import autocast
-from swin_dense.swin.archs import ARCHS
+from swin_dense.ops.attention_triton import obstacle
+from swin_dense.swin.archs import find_arch
 from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
 
 _PEERS = ('mmdet', 'timm', 'torchvision', 'transformers')
+_FUSED = f'{OURS} triton'
 
 
 def backbone(settings: Settings) -> Iterator[dict]:
     peers = [name for name in _PEERS if find_spec(name)]
     if missing := [name for name in _PEERS if name not in peers]:
         print(f'Not installed, so left out: {", ".join(missing)}')
+    names = [OURS, *peers, *(f'{name} compiled' for name in peers if settings.compile)]
+    (width, _, heads), device = find_arch(settings.arch), torch.device(settings.device)
+    if not (reason := obstacle(device, torch.float32, settings.window, width // heads[0])):
+        names.insert(0, _FUSED)
+    elif device.type == 'cuda':
+        print(f'{_FUSED} is left out: {reason}')
     for size in settings.sizes or [(800, 1216), (224, 224)]:
         for backward in (False, True):
-            work = {name: partial(_work, name, size, backward, settings) for name in (OURS, *peers)}
+            work = {name: partial(_work, name, size, backward, settings) for name in names}
             passes = 'forward and backward' if backward else 'inference'
-            yield contest(f'Swin-T {passes}, {settings.batch or 1} x {size[0]}x{size[1]}', work, settings.rounds)
+            images = f'{settings.batch or 1} x {"up to " if settings.vary else ""}{size[0]}x{size[1]}'
+            yield contest(f'{_title(settings)} {passes}, {images}', work, settings.rounds)
 
 
 def scaling(settings: Settings) -> Iterator[dict]:
     sizes = {f'{h}x{w}': (h, w) for h, w in settings.sizes or [(448, 448), (896, 896), (1344, 1344), (1792, 1792)]}
-    work = {name: partial(_work, OURS, size, False, settings, digest=False) for name, size in sizes.items()}
-    result = contest('Swin-T inference against image area', work, settings.rounds)
+    fixed = replace(settings, vary=False)
+    work = {name: partial(_work, OURS, size, False, fixed, digest=False) for name, size in sizes.items()}
+    result = contest(f'{_title(settings)} inference against image area', work, settings.rounds)
     times = {name: median(result['contenders'][name]['seconds']) * 1e6 / (h * w) for name, (h, w) in sizes.items()}
     print('  seconds a megapixel: ' + ', '.join(f'{seconds:.2f}' for seconds in times.values()))
     yield result | {'seconds_per_megapixel': times}
 
 
+def _title(settings: Settings) -> str:
+    return f'Swin-{settings.arch[0].upper()}' + (f' (window {settings.window})' if settings.window != 7 else '')
+
+
 def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, digest: bool = True) -> Work:
     torch.manual_seed(0)
-    model, device = _build(name, size).to(settings.device), torch.device(settings.device)
-    model.train(backward)
+    device, (library, _, variant) = torch.device(settings.device), name.partition(' ')
+    model = _build(library, 'triton' if name == _FUSED else 'auto', size, settings).to(device)
+    model.train(backward)  # mmdet's returns None
+    if variant == 'compiled':
+        model.compile(dynamic=settings.vary)
+
+    def make_images(height: int, width: int, seed: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randn(settings.batch or 1, 3, height, width, generator=generator).to(device)
 
     def prepare(number: int) -> torch.Tensor:
+        if device.type == 'cuda':
+            run(make_images(*size, 0))  # takes back the memory that `finish` gave up, outside the timed part
         model.zero_grad()
-        generator = torch.Generator().manual_seed(number + 1)
-        return torch.randn(settings.batch or 1, 3, *size, generator=generator).to(device)
+        choose = Random(number)
+        height, width = (side - 32 * choose.randint(0, side // 160 if settings.vary else 0) for side in size)
+        return make_images(height, width, number + 1)
 
     def run(images: torch.Tensor) -> Any:
         with torch.set_grad_enabled(backward), autocast(device, settings.precision):
@@ -56,33 +82,39 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
             torch.stack([level.float().square().mean() for level in features]).sum().backward()
         return features
 
-    # The other three differ from the official arithmetic at the edges of a map, so only their time is compared.
-    if digest and name in (OURS, 'mmdet'):
-        return Work(run, prepare, lambda features: [level.detach().float().cpu().numpy() for level in features])
-    return Work(run, prepare)
+    def finish(features: Any) -> list | None:
+        model.zero_grad()
+        torch.cuda.empty_cache()  # One GPU cannot hold the caches of all the contenders.
+        # The other three differ from the official arithmetic at the edges of a map, so only their time is compared.
+        compared = digest and library in (OURS, 'mmdet')
+        return [level.detach().float().cpu().numpy() for level in features] if compared else None
+
+    return Work(run, prepare, finish)
 
 
-def _build(name: str, size: tuple[int, int]) -> nn.Module:
-    if name == 'timm':
+def _build(library: str, attention: str, size: tuple[int, int], settings: Settings) -> nn.Module:
+    (width, depths, heads), window = find_arch(settings.arch), settings.window
+    shape: dict[str, Any] = dict(depths=depths, num_heads=heads, window_size=window, drop_path_rate=0.0)
+    if library == 'timm':
         import timm
 
-        return timm.create_model('swin_tiny_patch4_window7_224', features_only=True, img_size=size, drop_path_rate=0)
-    if name == 'torchvision':
+        shape |= dict(embed_dim=width, img_size=size, strict_img_size=not settings.vary)
+        return timm.create_model('swin_tiny_patch4_window7_224', features_only=True, **shape)
+    if library == 'torchvision':
         from torchvision.models.swin_transformer import SwinTransformer as Torchvision
 
-        width, depths, heads = ARCHS['tiny']
-        return Torchvision([4, 4], width, list(depths), list(heads), [7, 7], stochastic_depth_prob=0).features
-    if name == 'transformers':
+        return Torchvision([4, 4], width, list(depths), list(heads), [window] * 2, stochastic_depth_prob=0).features
+    if library == 'transformers':
         import transformers
 
-        options: dict[str, Any] = dict(out_indices=[1, 2, 3, 4], drop_path_rate=0.0)
-        return transformers.SwinBackbone(transformers.SwinConfig(**options))
+        shape |= dict(embed_dim=width, out_indices=[1, 2, 3, 4])
+        return transformers.SwinBackbone(transformers.SwinConfig(**shape))
     from mmdet.models import SwinTransformer as Stock
 
     torch.manual_seed(0)
-    stock = Stock(drop_path_rate=0)
-    if name == 'mmdet':
+    stock = Stock(embed_dims=width, **shape)
+    if library == 'mmdet':
         return stock
-    ours = SwinTransformer(drop_path_rate=0)
+    ours = SwinTransformer(width, attention=attention, **shape)
     load_weights(ours, stock.state_dict(), 'exact')
     return ours

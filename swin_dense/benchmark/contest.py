@@ -34,6 +34,10 @@ class Settings:
     ade: Path
     images: int
     onnx: bool = False
+    arch: str = 'tiny'
+    window: int = 7
+    vary: bool = False
+    compile: bool = False
 
 
 @dataclass
@@ -93,10 +97,10 @@ def _print(title: str, entries: Mapping[str, Entry]) -> None:
     def spread(values: list[float], form: str) -> str:
         return f'{median(values):{form}} ({min(values):{form}} to {max(values):{form}})' if values else ''
 
-    print(f'\n{title}\n  {"":14}{"seconds":28}{"time / ours":24}{"peak GB":9}agreement')
+    print(f'\n{title}\n  {"":23}{"seconds":28}{"time / ours":24}{"peak GB":9}agreement')
     for name, entry in entries.items():
         times, ratios = spread(entry.seconds, '.3f'), spread(entry.ratios, '.2f')
-        print(f'  {name:14}{times:28}{ratios:24}{entry.peak_gb:<9.2f}{entry.agreement}', flush=True)
+        print(f'  {name:23}{times:28}{ratios:24}{entry.peak_gb:<9.2f}{entry.agreement}', flush=True)
 
 
 _work: list[Work] = []  # in a contender's process

@@ -36,6 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--coco', type=Path, metavar='DIR', help='images with objects (default: generated ones)')
     parser.add_argument('--ade', type=Path, metavar='DIR', help='images with label maps (default: generated ones)')
     parser.add_argument('--onnx', action='store_true', help='add ONNX Runtime to the inference suite')
+    parser.add_argument('--arch', choices=list('tsbl'), default='t', help="the backbone's size (default: t)")
+    parser.add_argument('--window', type=positive, default=7, metavar='N', help="the backbone's window (default: 7)")
+    parser.add_argument('--vary', action='store_true', help='give the backbone another image size in each round')
+    parser.add_argument('--compile', action='store_true', help='also time the other backbones under torch.compile')
     parser.add_argument('--json', type=Path, metavar='FILE', help='also write every measurement here')
 
 
@@ -70,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
             make_semantic(scratch / 'ade', train=16, val=8, size=(512, 683))
         data = (args.coco or scratch / 'coco', args.ade or scratch / 'ade')
         options = (args.precision, args.rounds, args.batch, args.sizes, args.models)
-        settings = Settings(scratch, str(device), *options, *data, args.images, args.onnx)
+        backbone = (args.arch, args.window, args.vary, args.compile)
+        settings = Settings(scratch, str(device), *options, *data, args.images, args.onnx, *backbone)
         for suite in args.suites or _SUITES:
             measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
             results += [{'suite': suite} | result for result in measure(settings)]
