@@ -6,6 +6,9 @@ power of two that holds it. With weights p = softmax(logits), the gradient of th
 dp = d_output @ value.T and delta = sum(p * dp) = sum(output * d_output).
 """
 
+# Triton reads the annotations of a kernel as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Stage(nn.Module):
         self.attention = attention
 
     def forward(self, grid: Tensor, shift: int) -> Tensor:
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(cast(Sequence[Block], self.blocks)):
             path, _ = choose_path(self.attention, block, grid)
             run = block if path == 'plain' else partial(_FAST_PATHS[path], block)
             if self.with_cp and torch.is_grad_enabled():

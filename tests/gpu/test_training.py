@@ -1,4 +1,4 @@
-"""Whole models on the fused kernel. The interpreter takes minutes over each of these."""
+"""Whole models on the fused kernel. Under the interpreter a step takes seconds, so pick one test with -k."""
 
 import json
 
@@ -41,15 +41,18 @@ def test_every_config_takes_a_step_and_predicts(device, precision, name):
             assert len(model.eval().test_step(batch(config.default_scope))) == 2
 
 
-@pytest.mark.parametrize('task', ['det', 'seg'])
-def test_16_bits_on_the_kernel_learn_as_well_as_plain_float32(device, precision, tiny, tmp_path, task):
+# A detector's total loss says little at first: its box terms rise as more proposals come to match an object.
+@pytest.mark.parametrize(('task', 'term'), [('det', 'loss_rpn_cls'), ('seg', 'loss')])
+def test_16_bits_on_the_kernel_learn_as_well_as_plain_float32(device, precision, tiny, tmp_path, task, term):
     def losses(attention, precision):
-        options = dict(iters=STEPS, seed=0, precision=precision, cfg_options={'model.backbone.attention': attention})
+        # The configs' own rate is for fine-tuning, and barely moves a random detector in so few steps.
+        changes = {'model.backbone.attention': attention, 'optim_wrapper.optimizer.lr': 5e-4}
+        options = dict(iters=STEPS, seed=0, precision=precision, cfg_options=changes)
         train(work_dir=tmp_path / attention, device=device, **options, **tiny[task])
         history = json.loads((tmp_path / attention / 'history.json').read_text())['training']
-        late = [entry['loss'] for entry in history if entry['step'] > 0.7 * STEPS]
-        return history[0]['loss'], sum(late) / len(late)
+        late = [entry[term] for entry in history if entry['step'] > 0.7 * STEPS]
+        return history[0][term], sum(late) / len(late)
 
     (start, plain), (_, fused) = losses('torch', 'fp32'), losses('triton', precision)
-    assert plain < 0.8 * start
-    assert fused < 1.1 * plain
+    assert plain < 0.5 * start
+    assert start - fused > 0.9 * (start - plain)
