@@ -9,7 +9,7 @@ model = dict(
         out_indices=(0, 1, 2, 3),
         frozen_stages=1,
         norm_eval=True,
-        init_cfg=dict(type='Pretrained', checkpoint='torchvision://resnet50'),
+        init_cfg=dict(type='Pretrained', checkpoint='hf://timm/resnet50.tv_in1k'),
     ),
     neck=dict(in_channels=[256, 512, 1024, 2048]),
 )

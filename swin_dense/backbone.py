@@ -130,7 +130,11 @@ class SwinAblation(SwinDense):
             raise UserError(f"position must be one of {list(variants)}, and 'relative' with sliding; got {position!r}.")
         variant = variants[position]
         arguments['use_abs_pos_embed'] = 'absolute' in position
-        super().__init__(**arguments | ({'attention': 'torch'} if variant else {}))
+        if variant:
+            if arguments.get('attention') == 'triton':
+                raise UserError("The Triton kernel does not cover this ablation. Use attention='auto'.")
+            arguments['attention'] = 'torch'
+        super().__init__(**arguments)
         self.shift = shift
         # ImageNet files of the default model may start a variant, though they differ in these weights.
         self.optional_weights = ['absolute_pos_embed']

@@ -55,6 +55,7 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     settings['test_dataloader'] = {'dataset': {'pipeline': pipeline}}
     for section in sections(settings):
         section.update(dict.fromkeys(section.keys() & _TRAINING_ONLY))
+        section.pop('attention', None)  # It suited the device that trained the model.
         if section.get('type', 'ReLU').removeprefix('Fast') not in _BUILDABLE:
             raise UserError(
                 f'Refused the config stored in {checkpoint.source}: {section["type"]} is not known to be safe to '

@@ -58,7 +58,8 @@ def write_tiny_config(name, folder):
     from swin_dense.settings import sections
 
     config = reduced_config(name)
-    config.model.backbone.drop_path_rate = 0.1
+    if 'drop_path_rate' in config.model.backbone:
+        config.model.backbone.drop_path_rate = 0.1
     config.train_dataloader.num_workers = config.val_dataloader.num_workers = config.test_dataloader.num_workers = 0
     for step in sections(config.train_dataloader):
         if step.get('type') in ('Resize', 'RandomResize'):

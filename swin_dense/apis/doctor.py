@@ -11,7 +11,8 @@ from swin_dense import __version__
 from swin_dense.compat.operators import is_compiled_mmcv
 from swin_dense.engine.devices import choose_device
 from swin_dense.ops.conv import convolve
-from swin_dense.swin.model import SwinTransformer
+from swin_dense.swin.layers import Block
+from swin_dense.swin.model import SwinTransformer, choose_path
 
 _PACKAGES = (
     'torch',
@@ -34,7 +35,8 @@ def examine(device_name: str | None) -> bool:
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
     facts['device'] = f'{device} ({hardware}), {torch.get_num_threads()} threads'
     facts['operators'] = 'compiled mmcv' if is_compiled_mmcv() else "swin_dense's, on torchvision"
-    facts['attention'] = 'chunked windows' if on_cpu else 'plain PyTorch'
+    path, reason = choose_path('auto', Block(32, 1, 7, 4, 0), torch.empty(0, device=device))
+    facts['attention'] = f'{path} ({reason})'
     facts['convolutions'] = 'Winograd on oneDNN' if on_cpu and torch.backends.mkldnn.is_available() else 'plain PyTorch'
     for name, fact in facts.items():
         print(f'{name:16}{fact}')

@@ -25,7 +25,7 @@ from swin_dense.engine.plan import make_plan
 from swin_dense.engine.runner import SwinRunner
 from swin_dense.errors import UserError
 from swin_dense.files import make_folder
-from swin_dense.settings import as_plain
+from swin_dense.settings import as_plain, sections
 from swin_dense.stored_config import refuse_planted_code
 from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
@@ -129,11 +129,21 @@ def _prepare(
 
 def _initialise(model: Any, config: Config, spec: DatasetSpec) -> None:
     quieten_mmengine()
-    source = config.get('load_from')
+    source, starts = config.get('load_from'), {}
     if source:
-        model.backbone.pretrained = model.backbone.init_cfg = None  # nothing to download
+        model.backbone.pretrained = None  # nothing to download
+    # mmengine would unpickle these files without restriction, and only warn about a misfit.
+    for module in model.modules():
+        settings = getattr(module, 'init_cfg', None)
+        for start in [item for item in sections(settings) if item.get('type') == 'Pretrained']:
+            if start is not settings or start.get('prefix', 'backbone').rstrip('.') != 'backbone':
+                raise UserError(f'Cannot follow init_cfg={settings}. Give it a checkpoint only, or use --load-from.')
+            starts[module], module.init_cfg = start['checkpoint'], None
     model.init_weights()
-    if source:
+    if not source:
+        for module, file in starts.items():
+            load_weights(module, file, 'pretrained')
+    else:
         checkpoint = read_checkpoint(source)
         refuse_planted_code(checkpoint, config.to_dict())
         load_weights(model, checkpoint, 'finetune', classes=spec.classes)

@@ -1,6 +1,6 @@
 """Whole models beside stock mmdet and mmseg: inference, a training step, data loading and memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,9 @@ _LOADED_IMAGES = 40  # in each round
 
 
 def inference(settings: Settings) -> Iterator[dict]:
+    sizes: Sequence[tuple[int, int] | None] = settings.sizes or (None,)
     for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k', 'htcpp_swin_b_coco']:
-        for size in settings.sizes or [None]:
+        for size in sizes:
             work = {side: partial(_inference, side, name, size, _weights(name, settings), settings) for side in _SIDES}
             if settings.onnx:
                 work['onnxruntime'] = partial(_onnx_inference, name, _exported(name, size, settings), settings)

@@ -75,7 +75,7 @@ def _stock(images: int, scratch: Path) -> Work:
     metric = coco_metric.CocoMetric(str(scratch / 'truth.json'), ['bbox', 'segm'], proposal_nums=(1, 10, 100))
     metric.dataset_meta = {'classes': _CLASSES}
     coco_metric.round = lambda value, digits: value  # It would report three digits, too few to compare.
-    predictions = [
+    predictions: list[tuple[dict, dict]] = [
         ({}, dict(img_id=sample.id, bboxes=found.boxes, scores=found.scores, labels=found.labels, masks=found.rles))
         for sample, found in zip(samples, results, strict=True)
     ]

@@ -15,7 +15,8 @@ def repair_checkpoint_loading() -> None:
     `weights_only` stays on, and the few extra types are allowed only during the call. Delete this when mmengine
     stops pickling `HistoryBuffer`.
     """
-    CheckpointLoader.register_scheme('', _load_local_file, force=True)
+    if torch.__version__ >= '2.6':
+        CheckpointLoader.register_scheme('', _load_local_file, force=True)
 
 
 def _load_local_file(filename: str, map_location: Any) -> Any:

@@ -29,8 +29,8 @@ class _CompactMasks(FastLayers):
             arguments = (mask_preds, bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map)
             return super()._predict_by_feat_single(*arguments)  # type: ignore[misc]
         bboxes /= bboxes.new_tensor(img_meta['scale_factor']).repeat(2)  # in place: mmdet's RoI heads rely on that
-        masks = mask_preds.detach()[range(len(labels)), 0 if self.class_agnostic else labels].float()
-        masks, size = (masks if activate_map else masks.sigmoid()).cpu().numpy(), img_meta['ori_shape'][:2]
+        own = mask_preds.detach()[range(len(labels)), 0 if self.class_agnostic else labels].float()
+        masks, size = (own if activate_map else own.sigmoid()).cpu().numpy(), img_meta['ori_shape'][:2]
         crops = (paste(mask, box, *size) for mask, box in zip(masks, bboxes.tolist(), strict=True))
         return [encode_crop(crop >= rcnn_test_cfg.mask_thr_binary, left, top, *size) for crop, left, top in crops]
 

@@ -42,6 +42,7 @@ class DetectionMetric:
             evaluator.params.max_dets = sorted({1, 10, self.max_detections})
             evaluator.evaluate()
             evaluator.accumulate()
+            assert evaluator.eval
             self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
         return scores
 

@@ -38,7 +38,7 @@ def training_batches(
 
 def load(dataset: FolderDataset, batches: Iterable[list], workers: int) -> Generator[dict, None, None]:
     """Collated batches. Close the generator to stop the workers."""
-    loader = DataLoader(
+    loader: DataLoader = DataLoader(
         dataset,
         batch_sampler=batches,
         num_workers=workers,

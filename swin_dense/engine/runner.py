@@ -23,6 +23,9 @@ _REPLACED_HOOKS = ('runtime_info', 'timer', 'sampler_seed', 'logger', 'checkpoin
 
 
 class SwinRunner(Runner):
+    model: nn.Module
+    _log_dir: str
+
     def __init__(self, config: Config, model: nn.Module, work_dir: Path) -> None:
         super().__init__(
             model,

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from swin_dense.ops.recompute import Kernels, Layer, unchanged
 
+# The backbone also serves environments whose compiled mmcv ties them to an old PyTorch. They take the plain path.
+_HAS_FAST_PATHS = torch.__version__ >= '2.10'
 # Below this many multiply-adds, calling oneDNN costs more than it saves.
 _SMALLEST_PRODUCT = 3_000_000
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': unchanged, 'relu': F.relu, 'gelu': F.gelu}
@@ -19,7 +21,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': unchanged, 'relu'
 
 def is_eager_cpu(x: Tensor) -> bool:
     """Whether `x` is being computed on a CPU now, as opposed to on another device or recorded into a graph."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return _HAS_FAST_PATHS and x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def is_cpu_float32(x: Tensor) -> bool:

@@ -27,7 +27,7 @@ def label_map(views: Sequence[CoarseLogits]) -> Tensor:
     grid, rows, columns = views[0]
     labels = torch.empty(len(rows), len(columns), dtype=torch.int32, device=grid.device)
     with torch.autocast(grid.device.type, enabled=False):
-        for tile in tiles(*labels.shape, grid.shape[2], grid.device):
+        for tile in tiles(len(labels), labels.shape[1], grid.shape[2], grid.device):
             scores = views[0].tile(*tile)
             if len(views) > 1:
                 scores = sum((view.tile(*tile).softmax(-1) for view in views[1:]), scores.softmax(-1))
@@ -47,7 +47,7 @@ def summed_cross_entropy(logits: CoarseLogits, labels: Tensor, ignore_index: int
     """
     grid = logits.grid.detach()
     total, correct, gradient = grid.new_zeros(()), labels.new_zeros(()), torch.zeros_like(grid)
-    for down, across in tiles(*labels.shape, grid.shape[2], grid.device):
+    for down, across in tiles(len(labels), labels.shape[1], grid.shape[2], grid.device):
         rows, columns, truth = logits.rows[down], logits.columns[across], labels[down, across, None]
         y, x = support(rows), support(columns)
         counts = truth != ignore_index

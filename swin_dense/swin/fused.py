@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
-from swin_dense.ops.attention_triton import window_attention
 from swin_dense.swin.layers import Block, add_branch
 
 
 def run_fused(block: Block, grid: Tensor, shift: int) -> Tensor:
+    # Imported here because it registers an operator, which the old PyTorch of a compiled mmcv cannot do.
+    from swin_dense.ops.attention_triton import window_attention
+
     attn = block.attn
     qkv = attn.qkv(block.norm1(grid))
     # Padding is zero after the norm, so the linear layer would turn it into its bias.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Self, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
-from swin_dense.ops.attention_triton import computing_dtype, obstacle
 from swin_dense.ops.linear import is_eager_cpu
 from swin_dense.swin.chunked import run_chunked
 from swin_dense.swin.fused import run_fused
@@ -26,9 +25,13 @@ def choose_path(attention: str, block: Block, grid: Tensor) -> tuple[str, str]:
     if attention == 'torch':
         return 'plain', "attention='torch'"
     if attention == 'auto' and grid.is_cpu:
-        return ('chunked', 'on a CPU') if is_eager_cpu(grid) else ('plain', 'a graph is being recorded')
+        return (
+            ('chunked', 'on a CPU') if is_eager_cpu(grid) else ('plain', 'a graph is being recorded, or PyTorch is old')
+        )
     if attention == 'auto' and not AUTO_TAKES_TRITON:
         return 'plain', 'the Triton kernel has yet to be tested on a GPU'
+    from swin_dense.ops.attention_triton import computing_dtype, obstacle  # late, as in `run_fused`
+
     head_width = block.attn.qkv.in_features // block.attn.relative_position_bias_table.shape[1]
     reason = obstacle(grid.device, computing_dtype(grid), block.attn.window_size, head_width)
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
@@ -137,7 +140,7 @@ class SwinTransformer(nn.Module):
         """The shift of every second block. The dense models shift even a map that fits in one window."""
         return self.window_size // 2
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> 'SwinTransformer':
         super().train(mode)
         for module in self._frozen_modules():
             module.eval()

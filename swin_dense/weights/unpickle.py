@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
+from torch import serialization
 
 from swin_dense.errors import UserError
 
@@ -57,18 +57,23 @@ _LOCK = threading.Lock()
 def _only_stand_ins() -> Iterator[None]:
     """Replace torch's process-wide allow-list for a moment: other code often adds the real `getattr` to it."""
     with _LOCK:
-        previous = get_safe_globals()
-        clear_safe_globals()
-        add_safe_globals(_STAND_INS)
+        previous = serialization.get_safe_globals()
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(_STAND_INS)
         try:
             yield
         finally:
-            clear_safe_globals()
-            add_safe_globals(previous)
+            serialization.clear_safe_globals()
+            serialization.add_safe_globals(previous)
 
 
 def unpickle(path: Path) -> Any:
     """The content of a file written by `torch.save`, on the CPU. No code named in the file runs."""
+    if torch.__version__ < '2.6':
+        raise UserError(
+            f'Refused {path}: before PyTorch 2.6, a crafted file can run code in spite of weights_only. '
+            "Use pretrained='imagenet' or a .safetensors file."
+        )
     try:
         with _only_stand_ins(), path.open('rb') as file:
             return torch.load(file, map_location='cpu', weights_only=True)

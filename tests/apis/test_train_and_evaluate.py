@@ -175,3 +175,13 @@ def test_mistakes_end_with_a_short_message(tiny, tmp_path, monkeypatch, capsys, 
     assert main(arguments.format(**tiny['det']).split()) == 1
     message = capsys.readouterr().err
     assert named in message and len(message) < 500
+
+
+def test_another_backbones_first_weights_are_checked_too(tiny, tmp_path):
+    config = write_tiny_config('cascade_r50_coco', tmp_path)
+    torch.save({'conv1.weight': torch.zeros(2, 3, 7, 7)}, tmp_path / 'partial.pth')
+    start = {
+        'model.backbone.init_cfg': dict(_delete_=True, type='Pretrained', checkpoint=str(tmp_path / 'partial.pth'))
+    }
+    with pytest.raises(UserError, match='Missing from the file'):
+        train(config, tmp_path / 'run', data=tiny['det']['data'], iters=1, cfg_options=start)
