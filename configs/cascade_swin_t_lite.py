@@ -6,15 +6,19 @@ _base_ = [
     '_base_/runtime_det.py',
 ]
 
+# Two images are too few for batch statistics, and normalising the neck too makes a short run converge sooner.
+__norm = dict(type='GN', num_groups=16)
 for __head, __targets in zip(_base_.model.roi_head.bbox_head, _base_.model.train_cfg.rcnn, strict=True):
-    __head.update(in_channels=64, conv_out_channels=64, fc_out_channels=256, norm_cfg=dict(type='BN'))
+    __head.update(in_channels=64, conv_out_channels=64, fc_out_channels=512, norm_cfg=dict(__norm))
+    __head.loss_bbox.loss_weight = 20.0
     __targets.sampler.num = 128
 
 model = dict(
     backbone=dict(drop_path_rate=0.1),
-    neck=dict(out_channels=64),
+    neck=dict(out_channels=64, norm_cfg=__norm),
     rpn_head=dict(in_channels=64, feat_channels=64),
     roi_head=dict(
+        stage_loss_weights=[1, 1, 1],
         bbox_roi_extractor=dict(out_channels=64),
         mask_roi_extractor=dict(out_channels=64),
         mask_head=dict(in_channels=64, conv_out_channels=64),

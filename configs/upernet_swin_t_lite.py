@@ -7,7 +7,7 @@ _base_ = [
 ]
 
 model = dict(
-    data_preprocessor=dict(size=(256, 256)),
+    data_preprocessor=dict(size=(320, 320)),
     backbone=dict(drop_path_rate=0.1),
     decode_head=dict(channels=128, norm_cfg=dict(type='BN')),
     auxiliary_head=dict(channels=64, norm_cfg=dict(type='BN')),

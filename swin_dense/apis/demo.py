@@ -18,19 +18,20 @@ _RESIZES = {
     'val_dataloader.dataset.pipeline.1.scale': _SIZE,
     'test_dataloader.dataset.pipeline.1.scale': _SIZE,
 }
+_CROPS = {'train_dataloader.dataset.pipeline.3.crop_size': _SIZE, 'model.data_preprocessor.size': _SIZE}
 
 
 def demo(folder: Path, iters: int, device: str | None) -> None:
     make_folder(folder)
     instances, semantic = make_instances(folder / 'data/instances'), make_semantic(folder / 'data/semantic')
     runs = [
-        ('cascade_swin_t_lite', instances, 'val2017', ['bbox_mAP', 'segm_mAP']),
-        ('upernet_swin_t_lite', semantic, 'images/validation', ['mIoU']),
+        ('cascade_swin_t_lite', instances, 'val2017', ['bbox_mAP', 'segm_mAP'], _RESIZES),
+        ('upernet_swin_t_lite', semantic, 'images/validation', ['mIoU'], _RESIZES | _CROPS),
     ]
     pictures, captions, summary = [], [], []
-    for name, data, unseen, shown in runs:
+    for name, data, unseen, shown, options in runs:
         print(f'\n{name}', flush=True)
-        metrics = train(name, folder / name, data=data, iters=iters, device=device, cfg_options=_RESIZES)
+        metrics = train(name, folder / name, data=data, iters=iters, device=device, cfg_options=options)
         summary.append(f'{name}: ' + ', '.join(f'{key} {metrics[key]:.3f}' for key in shown))
         for result in load(folder / name / 'last.pth', device=device)(list_images(data / unseen)[:_PICTURES]):
             pictures.append(result.draw(score_threshold=0.5))

@@ -11,6 +11,7 @@ from swin_dense import __version__
 from swin_dense.compat.operators import is_compiled_mmcv
 from swin_dense.engine.devices import choose_device
 from swin_dense.ops.conv import convolve
+from swin_dense.ops.linear import is_eager_cpu
 from swin_dense.swin.layers import Block
 from swin_dense.swin.model import SwinTransformer, choose_path
 
@@ -18,6 +19,8 @@ _PACKAGES = (
     'torch',
     'torchvision',
     'mmengine',
+    'mmengine-lite',
+    'triton',
     'mmcv',
     'mmcv-lite',
     'mmdet',
@@ -29,9 +32,9 @@ _PACKAGES = (
 
 def examine(device_name: str | None) -> bool:
     device = choose_device(device_name)
-    on_cpu = device.type == 'cpu'
+    on_cpu = is_eager_cpu(torch.empty(0, device=device))
     facts = {'swin_dense': __version__, 'python': platform.python_version()}
-    facts |= {name: _version(name) for name in _PACKAGES}
+    facts |= {name: found for name in _PACKAGES if (found := _version(name))}
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
     facts['device'] = f'{device} ({hardware}), {torch.get_num_threads()} threads'
     facts['operators'] = 'compiled mmcv' if is_compiled_mmcv() else "swin_dense's, on torchvision"
@@ -49,7 +52,7 @@ def _version(name: str) -> str:
     try:
         return version(name)
     except PackageNotFoundError:
-        return 'not installed'
+        return ''
 
 
 def _passes(name: str, check: Callable[[torch.device], None], device: torch.device) -> bool:

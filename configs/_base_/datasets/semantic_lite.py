@@ -7,8 +7,8 @@ train_dataloader = dict(
         pipeline=[
             dict(type='ReadImage'),
             dict(type='LoadLabelMap'),
-            dict(type='RandomResize', scale=(1280, 320), ratio_range=(0.8, 1.25), keep_ratio=True),
-            dict(type='RandomCrop', crop_size=(256, 256), cat_max_ratio=0.75),
+            dict(type='RandomResize', scale=(1440, 360), ratio_range=(0.8, 1.25), keep_ratio=True),
+            dict(type='RandomCrop', crop_size=(320, 320), cat_max_ratio=0.75),
             dict(type='RandomFlip', prob=0.5),
             dict(type='PackSegInputs'),
         ]
@@ -19,9 +19,9 @@ val_dataloader = test_dataloader = dict(
     dataset=dict(
         pipeline=[
             dict(type='ReadImage'),
-            dict(type='Resize', scale=(1280, 320), keep_ratio=True),
+            dict(type='Resize', scale=(1440, 360), keep_ratio=True),
             dict(type='PackSegInputs'),
         ]
     ),
 )
-tta = dict(scales=[(4 * side, side) for side in (256, 320, 400)], flip=True)
+tta = dict(scales=[(4 * side, side) for side in (288, 360, 450)], flip=True)
