@@ -1,5 +1,6 @@
 """Reading a config with the user's overrides, and writing one out."""
 
+import re
 from collections.abc import Mapping
 from keyword import iskeyword
 from os import PathLike
@@ -14,10 +15,13 @@ from swin_dense.files import write_atomically
 from swin_dense.settings import as_plain
 from swin_dense.shipped import find_config
 
-# Top-level settings that take effect though no shipped config states them.
+# The sections that no constructor checks, and the settings that take effect there though a config may not state them.
+_LOOKED_UP = re.compile(
+    r'|(\w+_dataloader|tta|auto_scale_lr|model\.(test|train)_cfg(\.(rpn|rpn_proposal|rcnn|\d+))*)\.'
+)
 _OPTIONAL = {
     *('checkpoint_minutes', 'custom_hooks', 'env_cfg', 'find_unused_parameters', 'load_from', 'max_detections'),
-    *('patience', 'precision', 'tensorboard', 'work_dir'),
+    *('patience', 'precision', 'tensorboard', 'work_dir', 'crop_size', 'stride', 'soft_mask_target'),
 }
 _OURS = ('swin_dense.det', 'swin_dense.seg')
 
@@ -45,15 +49,31 @@ def read_config(source: str | PathLike[str], cfg_options: Mapping[str, Any] | No
 
 
 def override(config: Config, cfg_options: Mapping[str, Any] | None) -> None:
-    """Apply dotted keys. mmengine alone would accept a misspelt section and then ignore it."""
+    """Apply dotted keys."""
     for key, value in (cfg_options or {}).items():
-        section = key.split('.')[0]
-        if section not in config and section not in _OPTIONAL:
-            raise UserError(f'The config has no {section!r} to set in {key}. It has: {", ".join(sorted(config))}.')
+        _check_option(config, key, value)
         try:
             config.merge_from_dict({key: value})
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(f'Cannot set {key}: {error}') from error
+
+
+def _check_option(config: Config, key: str, value: Any) -> None:
+    """mmengine would accept a misspelt key, and wherever settings are looked up by name it would then be ignored."""
+    present: Any = config
+    path = ''
+    for name in key.split('.'):
+        if isinstance(present, list | tuple) and name.isdecimal() and int(name) < len(present):
+            present = present[int(name)]
+        elif isinstance(present, Config | Mapping) and name in present:
+            present = present[name]
+        elif _LOOKED_UP.fullmatch(path) and name not in _OPTIONAL and isinstance(present, Config | Mapping):
+            raise UserError(f'Cannot set {key}: there is no {name!r}, only {", ".join(sorted(present))}.')
+        else:
+            return
+        path += f'{name}.'
+    if isinstance(value, str) and isinstance(present, int | float | list | tuple):
+        raise UserError(f'Cannot set {key} to the text {value!r}. Give a value like its present one, {present!r:.60}.')
 
 
 def write_config(config: Config, path: Path) -> None:

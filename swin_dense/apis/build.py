@@ -64,6 +64,15 @@ def build_trained_model(config: Config, checkpoint: Checkpoint, classes: Sequenc
     return model.eval()
 
 
+def check_task(config: Config, checkpoint: Checkpoint) -> None:
+    segments = any('decode_head.' in key for key in checkpoint.state_dict)
+    if segments != (task_of(config).kind(config) == 'semantic'):
+        raise UserError(
+            f'{checkpoint.source} {"holds a" if segments else "holds no"} segmenter, unlike the config '
+            f'{config.experiment_name}. Use the config.py of its run.'
+        )
+
+
 def _check_variant(config: Config, checkpoint: Checkpoint) -> None:
     """Some ablations have the default model's weights but other arithmetic, so loading alone would not notice."""
     stored = checkpoint.meta.get('config')

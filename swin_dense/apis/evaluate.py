@@ -10,7 +10,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from swin_dense.apis.build import build_dataset, build_trained_model, data_root, read_data
+from swin_dense.apis.build import build_dataset, build_trained_model, check_task, data_root, read_data
 from swin_dense.config import read_config
 from swin_dense.data.coco import read_image_list
 from swin_dense.data.images import read_image
@@ -53,6 +53,7 @@ def evaluate(
     make_folder(folder)
     with process_group(target), logging_to(), logging_to(log_file(folder)), explain_memory_errors():
         task, weights = task_of(settings), read_checkpoint(checkpoint)
+        check_task(settings, weights)
         spec = _in_classes_of(weights, _read_test_dev(settings, root) if test_dev else read_data(settings, ('val',)))
         model = build_trained_model(settings, weights, spec.classes).to(target)
         loader = settings.test_dataloader

@@ -11,7 +11,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from swin_dense.apis.build import build_trained_model, building
 from swin_dense.config import override, read_config
 from swin_dense.data.images import read_image
-from swin_dense.engine.devices import choose_device
+from swin_dense.engine.devices import choose_device, explain_memory_errors
 from swin_dense.result import Result
 from swin_dense.settings import as_plain
 from swin_dense.stored_config import prediction_settings
@@ -40,7 +40,8 @@ class Model:
     @torch.no_grad()
     def _predict(self, source: Any) -> Result:
         image = read_image(source)
-        (prediction,) = self.network.test_step(pseudo_collate([self._pipeline({'img': image})]))
+        with explain_memory_errors('Try --device cpu, or a smaller test size with --tile.'):
+            (prediction,) = self.network.test_step(pseudo_collate([self._pipeline({'img': image})]))
         result = self._task.to_result(prediction, self.class_names)
         result.image = image
         return result

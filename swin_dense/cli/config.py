@@ -25,6 +25,6 @@ def run(args: argparse.Namespace) -> None:
     from swin_dense.config import read_config, write_config
 
     config = read_config(path, cfg_options(args))
-    del config['experiment_name']  # The new file's name takes its place.
+    config.pop('experiment_name')  # The new file's name takes its place.
     write_config(config, out)
     print(f'Wrote {out}')

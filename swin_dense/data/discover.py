@@ -70,7 +70,9 @@ def _read_layout(folder: Folder) -> DatasetSpec:
         expected += ['COCO JSON (annotations/instances_train.json)', 'YOLO labels with a data.yaml']
     if task in (None, 'semantic'):
         expected += ['a mask for each image (images/NAME.jpg and masks/NAME.png)']
-    raise UserError(f'Found no labels in {folder.root}. Expected {", or ".join(expected)}.')
+    other = {'semantic': 'objects, use cascade', 'detection': 'label maps, use upernet'}.get(task or '')
+    hint = f' If it is labelled with {other}_swin_t_lite or a config like it.' if other else ''
+    raise UserError(f'Found no labels in {folder.root}. Expected {", or ".join(expected)}.{hint}')
 
 
 def _make_split(folder: Folder, spec: DatasetSpec) -> None:

@@ -33,12 +33,19 @@ def describe(config: Mapping[str, Any], classes: list[str], category_ids: list[i
 def save(content: dict[str, Any], path: Path) -> None:
     with write_atomically(path) as file:
         try:
-            torch.save(content, file)
+            torch.save(_on_cpu(content), file)
         except RuntimeError as error:
             # PyTorch's zip writer replaces the error of a full disk with a complaint about its own position.
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+
+
+def _on_cpu(value: Any) -> Any:
+    """So that a plain `torch.load` works on a machine without the GPU."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def check_resumable(checkpoint: Checkpoint, meta: dict[str, Any], images: int) -> None:

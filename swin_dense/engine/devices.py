@@ -12,6 +12,10 @@ from torch import Tensor, distributed, nn
 from swin_dense.errors import UserError
 
 _PRECISIONS = {'fp32': torch.float32, 'bf16': torch.bfloat16, 'fp16': torch.float16}
+_LESS_MEMORY = (
+    'These help: --cfg-options model.backbone.with_cp=True (recomputes activations), --cfg-options '
+    'train_dataloader.batch_size=1 (keeps the total batch by accumulation), --precision bf16, or a _lite config.'
+)
 _PREDICTION_LAYER = re.compile(r'.*\.(rpn_(cls|reg)|fc_(cls|reg)|atss_(cls|reg|centerness)|conv_(logits|seg))')
 
 
@@ -73,14 +77,10 @@ def _widen_features(module: nn.Module, inputs: tuple) -> tuple:
 
 
 @contextmanager
-def explain_memory_errors() -> Iterator[None]:
+def explain_memory_errors(remedy: str = _LESS_MEMORY) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
-        raise UserError(
-            'Out of memory. These help: --cfg-options model.backbone.with_cp=True (recomputes activations), '
-            '--cfg-options train_dataloader.batch_size=1 (keeps the total batch by accumulation), --precision bf16, '
-            'or a _lite config.'
-        ) from error
+        raise UserError(f'Out of memory. {remedy}') from error

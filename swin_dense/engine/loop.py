@@ -58,9 +58,16 @@ class TrainingLoop(BaseLoop):
     def run(self) -> None:
         runner, job, config = self.runner, self.job, self.runner.cfg
         self.stepper = Stepper(runner.model, runner.optim_wrapper, job.plan, job.precision, runner.seed)
+        # last.pth is written before each validation, so a run that resumes from there repeats that validation.
+        pending = job.resume_from and job.resume_from.content['training']['validation_due']
         if job.resume_from:
             self._resume(job.resume_from)
             job.resume_from = None  # frees its memory
+        if (config.get('patience') or 0) >= max((self.max_iters - 1) // self.val_interval, 1):
+            logger.warning(
+                f'--patience {config.patience} cannot end this run early: it validates only every {self.val_interval} '
+                'steps. Lower that with --cfg-options train_cfg.val_interval=N.'
+            )
         runner.call_hook('before_train')
         runner.call_hook('before_train_epoch')
         order = training_batches(job.plan, job.dataset.groups(), runner.seed, runner.rank, self.iter)
@@ -69,8 +76,7 @@ class TrainingLoop(BaseLoop):
             closing(Progress(self.history, self.iter, self.max_iters, tensorboard)) as self.progress,
             closing(load(job.dataset, order, config.train_dataloader.num_workers)) as batches,
         ):
-            # last.pth is written before each validation, so a resumed run repeats that validation.
-            if self.iter and self._validation_is_due():
+            if pending or self.iter == self.max_iters:
                 self._validate()
             while self.iter < self.max_iters and not self.stop_training:
                 self._train_until_validation(batches)
@@ -92,7 +98,7 @@ class TrainingLoop(BaseLoop):
                 stop_signal, time_to_save = wishes.tolist()
                 due = self._validation_is_due() or self.stop_training
                 if due or stop_signal or (time_to_save and not self.stepper.failures):
-                    self._save_last()
+                    self._save_last(validation_due=due)
                     saved = time.monotonic()
                 if stop_signal := stop_signal or (max(received, default=0) if due else 0):
                     raise Stopped(stop_signal, f'Saved at step {self.iter}. Add --resume to the command to go on.')
@@ -133,13 +139,14 @@ class TrainingLoop(BaseLoop):
             logger.info(f'Stopping early: {waited} evaluations in a row brought no improvement.')
             self.stop_training = True
 
-    def _save_last(self) -> None:
+    def _save_last(self, validation_due: bool) -> None:
         weights = [tensor for tensor in self.stepper.module.state_dict().values() if tensor.is_floating_point()]
         if self.stepper.failures > 1 or not torch.nn.utils.get_total_norm(weights).isfinite():
             raise self._diverged()
         if is_main_process():
             training = {
                 'step': self.iter,
+                'validation_due': validation_due,
                 'images': self.job.plan.images,
                 'optimizer': self.runner.optim_wrapper.optimizer.state_dict()['state'],
                 'scaler': self.stepper.scaler.state_dict(),

@@ -42,7 +42,8 @@ def headline(scores: Scores) -> str:
 def log_details(scores: Scores) -> None:
     rest = [f'{name} {number(value)}' for name, value in scores.metrics.items() if name not in scores.headline]
     logger.info('\n'.join('  ' + ', '.join(rest[start : start + 6]) for start in range(0, len(rest), 6)))
-    present = {name: row for name, row in scores.per_class.items() if any(row.values())}
+    # Counts are whole numbers. A class with any score, even 0, has its part in the means.
+    present = {name: row for name, row in scores.per_class.items() if float in map(type, row.values())}
     logger.info(table(present))
     if absent := len(scores.per_class) - len(present):
         logger.info(f'  {absent} more classes do not occur in these images.')

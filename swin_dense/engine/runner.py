@@ -16,6 +16,7 @@ from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import TrainingJob, TrainingLoop
 from swin_dense.engine.step import optimiser_settings
 from swin_dense.engine.task import Scores
+from swin_dense.errors import UserError
 from swin_dense.settings import as_plain
 
 # Our loops do the work of these.
@@ -65,6 +66,12 @@ class SwinRunner(Runner):
             Path(self._log_dir).rmdir()
         self._log_dir = self.work_dir
         return quieten_mmengine()
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        try:
+            return super().build_optim_wrapper(optim_wrapper)
+        except (TypeError, ValueError, KeyError) as error:
+            raise UserError(f'Cannot build the optimiser {optim_wrapper["optimizer"]}: {error}') from error
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
         return super().build_visualizer({'type': 'Visualizer'})

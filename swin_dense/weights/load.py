@@ -166,6 +166,8 @@ def _fit(weights: Weights, state: Weights, mode: str, report: Report) -> Weights
         remedy = 'Use the config that the checkpoint was trained with, or a checkpoint of this architecture.'
         if len(lines) == 1 and misshapen and all(_CLASS_LAYER.match(entry) for entry in misshapen):
             remedy = "Only the classes differ. Use the data it was trained on, or --load-from (mode='finetune')."
+        elif mode == 'finetune':
+            remedy += ' To start from its backbone alone, set model.backbone.pretrained to it instead.'
         raise UserError('\n'.join([f'The weights in {report.source} do not fit this model.', *lines, remedy]))
     report.loaded = list(fitted)
     return fitted

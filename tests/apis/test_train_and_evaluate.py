@@ -145,7 +145,7 @@ def test_upernet_on_one_image_is_refused_with_a_remedy_that_works(tiny, tmp_path
 
 
 def test_weights_that_do_not_fit_are_never_scored(tiny, trained, tmp_path):
-    with pytest.raises(UserError):
+    with pytest.raises(UserError, match='holds a segmenter'):
         evaluate(checkpoint=trained['seg'] / 'best.pth', work_dir=tmp_path, **tiny['det'])
     unshifted = {'model.backbone.type': 'SwinAblation', 'model.backbone.shift': False}
     with pytest.raises(UserError, match=r'backbone\.shift'):
@@ -166,7 +166,11 @@ def test_weights_that_do_not_fit_are_never_scored(tiny, trained, tmp_path):
         ('train cascade_swin_t_lite --cfg-options modle.x=1', 'modle'),
         ('train {config} --data {data} --cfg-options model.neck.colour=1', 'colour'),
         ('train {config} --data {data} --device abacus', 'abacus'),
-        ('train upernet_swin_t_lite --data {data}', 'det'),
+        ('train {config} --cfg-options train_dataloader.batchsize=4', 'batch_size'),
+        ('train {config} --cfg-options model.test_cfg.rcnn.score_threshold=0.9', 'nms, score_thr'),
+        ('train {config} --cfg-options optim_wrapper.optimizer.lr=1e-4x', '1e-4x'),
+        ('train {config} --data {data} --cfg-options optim_wrapper.optimizer.type=Adamw', 'Adamw'),
+        ('train upernet_swin_t_lite --data {data}', 'cascade_swin_t_lite'),
         ('test cascade_swin_t_lite missing.pth', 'missing.pth'),
     ],
 )
@@ -185,3 +189,10 @@ def test_another_backbones_first_weights_are_checked_too(tiny, tmp_path):
     }
     with pytest.raises(UserError, match='Missing from the file'):
         train(config, tmp_path / 'run', data=tiny['det']['data'], iters=1, cfg_options=start)
+
+
+@pytest.mark.parametrize('name', ['htcpp_swin_l_coco', 'upernet_swin_t_sliding_ade20k'])
+def test_a_config_written_out_is_the_same_config(tmp_path, name):
+    assert main(['config', name, str(tmp_path / 'mine.py')]) == 0
+    assert read_config(tmp_path / 'mine.py').to_dict() == read_config(name).to_dict() | {'experiment_name': 'mine'}
+    assert main(['config', name, str(tmp_path / 'mine.py')]) == 1

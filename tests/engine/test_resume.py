@@ -122,3 +122,13 @@ def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tiny, tmp_path):
     write_config(Config(content['meta']['config']), tmp_path / 'config.py')
     train(tmp_path / 'config.py', tmp_path, resume=True, data=tiny['seg']['data'], iters=4, device='cpu')
     assert [point['step'] for point in read(old)['training']['history']['training']] == [1, 2, 3, 4]
+
+
+def test_lengthening_a_finished_run_keeps_its_best_checkpoint(tiny, trained, tmp_path):
+    folder = shutil.copytree(trained['seg'], tmp_path / 'run')
+    train(work_dir=folder, resume=True, iters=6, **tiny['seg'])
+    scores = {
+        point['step']: point['mIoU'] for point in json.loads((folder / 'history.json').read_text())['evaluations']
+    }
+    assert list(scores) == [4, 6]
+    assert read(folder / 'best.pth')['meta']['step'] == max(scores, key=scores.get)
