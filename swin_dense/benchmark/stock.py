@@ -1,5 +1,7 @@
 """The stock counterpart of a config: mmdet's or mmseg's own Swin, heads and loading, with the same settings."""
 
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import torch
@@ -42,7 +44,8 @@ def save_random_weights(config: Config, path: Path) -> None:
     quieten_mmengine().setLevel('ERROR')
     torch.manual_seed(0)
     model = build_model(stock_config(config))
-    model.init_weights()
+    with redirect_stdout(StringIO()):  # mmseg's Swin prints that it starts from scratch.
+        model.init_weights()
     weights = model.state_dict()
     for name, value in weights.items():
         # Untrained scores are all below the threshold. Two favoured classes give the mask heads their full load.

@@ -14,11 +14,15 @@ from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
+from swin_dense.compat.allocator import release_free_memory
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.log import logger
 from swin_dense.engine.plan import Plan
 from swin_dense.settings import as_plain
+
+# From this size on, a step on a CPU is limited by memory more than by time.
+_LARGE_BATCH_VALUES = 2_000_000
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
@@ -95,8 +99,13 @@ class Stepper:
         holds_back = self.model is not self.module and index < self.plan.accumulation - 1
         with self.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
             data = self.module.data_preprocessor(batch, True)
+            large = data['inputs'].is_cpu and data['inputs'].numel() >= _LARGE_BATCH_VALUES
+            if large:
+                release_free_memory()
             with autocast(self.device, self.precision):
                 loss, terms = self.module.parse_losses(self.model(**data, mode='loss'))
+            if large:
+                release_free_memory()
             self.scaler.scale(loss / self.plan.accumulation).backward()
         return {name: value.detach().float() for name, value in terms.items() if 'loss' in name}
 

@@ -5,8 +5,10 @@ padding. Attention weights and the MLP's wide layer are computed again in the ba
 as keeping them would, in less than half the memory.
 """
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.ops.attention import attend
@@ -14,6 +16,9 @@ from swin_dense.ops.linear import linear, multiply
 from swin_dense.ops.window_order import Chunk, Reorder, window_order
 from swin_dense.ops.windows import region_mask
 from swin_dense.swin.layers import Block, add_branch, norm_linear
+
+# In a smaller grid, the memory saved is not worth computing anything twice.
+_FEWEST_VALUES_TO_RECOMPUTE = 600_000
 
 
 def run_chunked(block: Block, grid: Tensor, shift: int) -> Tensor:
@@ -23,10 +28,15 @@ def run_chunked(block: Block, grid: Tensor, shift: int) -> Tensor:
     bias = block.attn.position_bias()
     survivals = [block.survival(grid), block.survival(grid)]
 
+    def project(layer: nn.Linear, before: Callable[..., Tensor], x: Tensor, *parameters: Tensor) -> Tensor:
+        if grid.numel() >= _FEWEST_VALUES_TO_RECOMPUTE:
+            return linear(x, layer.weight, layer.bias, before, *parameters)
+        return linear(before(x, *parameters), layer.weight, layer.bias)
+
     def run(chunk: Chunk, x: Tensor) -> Tensor:
         first, second = (s if s is None else s.view(-1, 1)[chunk.tokens // (height * width)] for s in survivals)
-        x = add_branch(x, _attention(block, x, chunk, bias), first)
-        return add_branch(x, _mlp(block, x), second)
+        x = add_branch(x, _attention(block, x, chunk, bias, project), first)
+        return add_branch(x, _mlp(block, x, project), second)
 
     if torch.is_grad_enabled():
         # Gathering chunk by chunk would make one full-size gradient for each chunk.
@@ -39,7 +49,7 @@ def run_chunked(block: Block, grid: Tensor, shift: int) -> Tensor:
     return results.view(grid.shape)
 
 
-def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor) -> Tensor:
+def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor, project: Callable[..., Tensor]) -> Tensor:
     def mix(qkv: Tensor, bias: Tensor, padding: Tensor | None = None) -> Tensor:
         if padding is not None and chunk.slots is not None:
             qkv = padding.to(qkv.dtype).repeat(chunk.windows * bias.shape[1], 1).index_put_((chunk.slots,), qkv)
@@ -49,15 +59,14 @@ def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor) -> Tensor:
 
     # Padding is zero after the norm, so the linear layer would turn it into its bias.
     padding = [] if chunk.slots is None else [block.attn.qkv.bias]
-    qkv, proj = norm_linear(x, block.norm1, block.attn.qkv), block.attn.proj
-    return linear(qkv, proj.weight, proj.bias, mix, bias, *padding)
+    return project(block.attn.proj, mix, norm_linear(x, block.norm1, block.attn.qkv), bias, *padding)
 
 
-def _mlp(block: Block, x: Tensor) -> Tensor:
+def _mlp(block: Block, x: Tensor, project: Callable[..., Tensor]) -> Tensor:
     norm, first, second = block.norm2, block.mlp.fc1, block.mlp.fc2
 
     def widen(x: Tensor, gain: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x = F.layer_norm(x, norm.normalized_shape, gain, offset, norm.eps)
         return F.gelu(linear(x, weight, bias)) if torch.is_grad_enabled() else multiply(x, weight, bias, 'gelu')
 
-    return linear(x, second.weight, second.bias, widen, norm.weight, norm.bias, first.weight, first.bias)
+    return project(second, widen, x, norm.weight, norm.bias, first.weight, first.bias)

@@ -30,7 +30,8 @@ def test_matches_the_official_backbone(shared, name, attention):
 
 
 @pytest.mark.parametrize('seed', range(6))
-def test_fast_path_matches_plain_path_in_training(seed):
+def test_fast_path_matches_plain_path_in_training(seed, monkeypatch):
+    monkeypatch.setattr('swin_dense.swin.chunked._FEWEST_VALUES_TO_RECOMPUTE', seed % 2 * 10**9)
     choose = random.Random(seed)
     arguments = SMALL | dict(window_size=choose.choice([1, 2, 5, 7, 12]), drop_path_rate=0.4, in_channels=2)
     shape = (3, 2, 230, 301) if seed == 0 else (2, 2, choose.randint(1, 120), choose.randint(1, 120))
