@@ -36,5 +36,5 @@ def demo(folder: Path, iters: int, device: str | None) -> None:
         for result in load(folder / name / 'last.pth', device=device)(list_images(data / unseen)[:_PICTURES]):
             pictures.append(result.draw(score_threshold=0.5))
             captions.append(name)
-    save_picture(folder / 'predictions.jpg', contact_sheet(pictures, captions))
+    save_picture(folder / 'predictions.jpg', contact_sheet(pictures, captions, columns=_PICTURES))
     print('\nOn images that training never saw:', *summary, f'Pictures: {folder / "predictions.jpg"}', sep='\n  ')

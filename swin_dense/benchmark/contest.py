@@ -120,7 +120,18 @@ def _run_round(number: int) -> tuple[float, float, Any]:
         output = work.run(inputs)
         seconds = _clock(on_gpu) - started
         peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_resident_bytes()
-        return seconds, peak / 1e9, work.digest(output)
+        digest = work.digest(output)
+    _wait_until_idle()
+    return seconds, peak / 1e9, digest
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin for a while after their work, which would take cores from the next contender."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.05)
+        if time.process_time() - used < 0.005:
+            return
 
 
 def _clock(on_gpu: bool) -> float:
