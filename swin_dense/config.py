@@ -51,14 +51,14 @@ def read_config(source: str | PathLike[str], cfg_options: Mapping[str, Any] | No
 def override(config: Config, cfg_options: Mapping[str, Any] | None) -> None:
     """Apply dotted keys."""
     for key, value in (cfg_options or {}).items():
-        _check_option(config, key, value)
+        value = _checked_option(config, key, value)
         try:
             config.merge_from_dict({key: value})
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f'Cannot set {key}: {error}') from error
 
 
-def _check_option(config: Config, key: str, value: Any) -> None:
+def _checked_option(config: Config, key: str, value: Any) -> Any:
     """mmengine would accept a misspelt key, and wherever settings are looked up by name it would then be ignored."""
     present: Any = config
     path = ''
@@ -70,10 +70,12 @@ def _check_option(config: Config, key: str, value: Any) -> None:
         elif _LOOKED_UP.fullmatch(path) and name not in _OPTIONAL and isinstance(present, Config | Mapping):
             raise UserError(f'Cannot set {key}: there is no {name!r}, only {", ".join(sorted(present))}.')
         else:
-            return
+            return value
         path += f'{name}.'
     if isinstance(value, str) and isinstance(present, int | float | list | tuple):
         raise UserError(f'Cannot set {key} to the text {value!r}. Give a value like its present one, {present!r:.60}.')
+    # `scale=96,64` is read as a list, and mmcv takes only tuples.
+    return tuple(value) if isinstance(present, tuple) and isinstance(value, list) else value
 
 
 def write_config(config: Config, path: Path) -> None:

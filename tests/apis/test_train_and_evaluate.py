@@ -196,3 +196,8 @@ def test_a_config_written_out_is_the_same_config(tmp_path, name):
     assert main(['config', name, str(tmp_path / 'mine.py')]) == 0
     assert read_config(tmp_path / 'mine.py').to_dict() == read_config(name).to_dict() | {'experiment_name': 'mine'}
     assert main(['config', name, str(tmp_path / 'mine.py')]) == 1
+
+
+def test_a_size_may_be_given_as_a_list():
+    key = 'test_dataloader.dataset.pipeline.1.scale'
+    assert read_config('upernet_swin_t_lite', {key: [96, 64]}).test_dataloader.dataset.pipeline[1].scale == (96, 64)

@@ -14,14 +14,15 @@ train_dataloader = dict(
         ],
     ),
 )
+# Testing a little larger than training places boxes more exactly.
 val_dataloader = test_dataloader = dict(
     num_workers=0,
     dataset=dict(
         pipeline=[
             dict(type='ReadImage'),
-            dict(type='Resize', scale=(448, 320), keep_ratio=True),
+            dict(type='Resize', scale=(538, 384), keep_ratio=True),
             dict(type='PackDetInputs'),
         ]
     ),
 )
-tta = dict(scales=[(358, 256), (448, 320), (538, 384)], flip=True)
+tta = dict(scales=[(448, 320), (538, 384), (627, 448)], flip=True)
