@@ -34,7 +34,8 @@ def choose_path(attention: str, block: Block, grid: Tensor) -> tuple[str, str]:
 
     head_width = block.attn.qkv.in_features // block.attn.relative_position_bias_table.shape[1]
     reason = obstacle(grid.device, computing_dtype(grid), block.attn.window_size, head_width)
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    # PyTorch 2.11 also claims to be exporting under torch.compile.
+    if torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
         reason = 'the kernel cannot be exported'
     if reason and attention == 'triton':
         raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
