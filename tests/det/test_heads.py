@@ -29,7 +29,7 @@ def fast_paths_at_any_size(monkeypatch):
 def steady(model, seed=0):
     """Random weights with which rounding stays rounding: it neither flips a ReLU nor moves the next stage's boxes."""
     for name, value in randomise(model, seed).named_parameters():
-        if name.endswith('.bn.bias'):
+        if name.endswith(('.bn.bias', '.gn.bias')):
             value.copy_(value.sign() * 8)
         elif 'shared_fcs' in name or name.endswith(('fc_reg.weight', 'rpn_reg.weight')):
             value.mul_(0.1)
@@ -40,6 +40,8 @@ def steady(model, seed=0):
 
 def pair(name):
     config = reduced_config(name)
+    if 'atss' in name:  # On a 1x1 map, 32 groups would normalise pairs of values, which magnifies rounding.
+        config.model.bbox_head.norm_cfg = dict(type='GN', num_groups=2)
     ours, stock = steady(build_model(config)), build_model(with_stock_heads(config))
     stock.load_state_dict(ours.state_dict())
     assert type(ours.neck[-1] if 'htc' in name else ours.neck).__name__ == 'FastFPN'
