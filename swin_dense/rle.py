@@ -32,7 +32,7 @@ def encode_crop(mask: np.ndarray, x: int, y: int, height: int, width: int) -> Rl
 def decode_crop(rle: Rle) -> tuple[np.ndarray, int, int]:
     """Return the boolean mask inside its tight box, and the box's left and top. An empty mask has shape (0, 0)."""
     height = rle['size'][0]
-    edges = np.cumsum(_text_to_runs(rle['counts']))
+    edges = np.cumsum(text_to_runs(rle['counts']))
     spans = edges[: len(edges) // 2 * 2].reshape(-1, 2)
     spans = spans[spans[:, 1] > spans[:, 0]]
     if not len(spans):
@@ -59,7 +59,8 @@ def _runs_to_text(runs: np.ndarray) -> str:
     return ((shifted & 31) + 32 * more + 48)[used].astype(np.uint8).tobytes().decode()
 
 
-def _text_to_runs(text: str | bytes) -> np.ndarray:
+def text_to_runs(text: str | bytes) -> np.ndarray:
+    """The inverse of `_runs_to_text`."""
     digits = np.frombuffer(text.encode() if isinstance(text, str) else text, np.uint8).astype(np.int64) - 48
     last = np.flatnonzero(digits < 32)
     lengths = np.diff(last, prepend=-1)

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from swin_dense.rle import text_to_runs
+
 
 def to_rle(segmentation: list[list[float]] | dict[str, Any], height: int, width: int) -> dict[str, Any]:
     """Polygons or either kind of RLE, as compressed RLE with text counts."""
@@ -41,11 +43,5 @@ def covers(counts: str | list[int], pixels: int) -> bool:
     digits = np.frombuffer(counts.encode(), np.uint8).astype(np.int64) - 48
     if not len(digits) or digits[-1] & 32 or (digits >> 6).any():
         return False
-    ends = np.flatnonzero(digits < 32)
-    starts = np.concatenate(([0], ends[:-1] + 1))
-    digits &= 31
-    digits[ends] -= (digits[ends] & 16) * 2
-    runs = np.add.reduceat(digits << 5 * (np.arange(len(digits)) - starts.repeat(ends - starts + 1)), starts)
-    # From the fourth on, a run is stored as its difference from the last run of the same colour.
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    runs = text_to_runs(counts)
     return bool(runs.sum() == pixels and runs.min() >= 0)
