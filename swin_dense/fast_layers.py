@@ -1,4 +1,4 @@
-"""Layers that mmdet's and mmseg's heads use, with a fast path for float32 on a CPU.
+"""Layers that mmdet's and mmseg's heads use, with fast paths for a GPU and for float32 on a CPU.
 
 They add no parameters and keep nothing that is derived from the weights, so they cannot go stale. Everywhere else,
 and for settings that the fast path does not cover, each is the stock layer.
@@ -11,8 +11,13 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from swin_dense.gpu.launch import runs_kernels
 from swin_dense.ops.conv import convolve
 from swin_dense.ops.linear import is_cpu_float32, linear
+
+
+def has_fast_path(x: Tensor) -> bool:
+    return is_cpu_float32(x) or (x.is_cuda and runs_kernels(x))
 
 
 class FastLinear(nn.Linear):
@@ -22,14 +27,14 @@ class FastLinear(nn.Linear):
 
 class FastConv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
-        return convolve(maps, self.weight, self.bias) if is_cpu_float32(maps) else super().forward(maps)
+        return convolve(maps, self.weight, self.bias) if has_fast_path(maps) else super().forward(maps)
 
 
 class FastConvModule(ConvModule):
     """Convolution, optional batch norm and optional ReLU in one pass, when the norm's statistics are fixed."""
 
     def forward(self, maps: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
-        if activate and norm and is_cpu_float32(maps) and (folded := self.folded()):
+        if activate and norm and has_fast_path(maps) and (folded := self.folded()):
             return convolve(maps, *folded, relu=self.with_activation)
         return super().forward(maps, activate, norm)
 

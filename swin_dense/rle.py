@@ -4,6 +4,7 @@ pycocotools only converts whole images, which costs the image's area for every o
 Runs go down the columns, and alternate between background and object, starting with background.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,36 @@ def encode_crop(mask: np.ndarray, x: int, y: int, height: int, width: int) -> Rl
     # A run that reaches the bottom of the image and goes on at the top of the next column is one run.
     joins = np.flatnonzero(edges[1:] == edges[:-1])
     edges = np.delete(edges, np.concatenate([joins, joins + 1]))
-    runs = np.diff(np.concatenate([[0], edges[edges < height * width], [height * width]]))
-    return {'size': [height, width], 'counts': _runs_to_text(runs)}
+    return encode_ends(np.append(edges[edges < height * width], height * width), height, width)[0]
+
+
+def encode_ends(ends: np.ndarray, height: int, width: int) -> list[Rle]:
+    """Encode masks from the pixels before which their runs end, mask after mask. Only a last run ends at the area.
+
+    The text holds each run, less the run two before it, as signed 5-bit digits, lowest first. Bit 5: more follow.
+    """
+    stops = np.flatnonzero(ends == height * width) + 1
+    starts = np.append(0, stops[:-1])
+    runs = np.diff(ends, prepend=0)
+    runs[starts] = ends[starts]
+    values = runs.copy()
+    values[2:] -= runs[:-2]
+    whole = np.minimum(starts[:, None] + np.arange(3), stops[:, None] - 1)  # A mask's first three runs.
+    values[whole] = runs[whole]
+    magnitudes = values ^ (values >> 63)
+    digits = np.ones(len(values), np.int64)
+    for bits in range(4, int(magnitudes.max()).bit_length(), 5):
+        digits += magnitudes >= 1 << bits
+    places = np.cumsum(digits)
+    text, limits = np.empty(places[-1], np.uint8), [0, *places[stops - 1].tolist()]
+    places -= digits
+    while len(values):
+        more = digits > 1
+        text[places] = (values & 31) + 32 * more + 48
+        longer = np.flatnonzero(more)
+        values, digits, places = values[longer] >> 5, digits[longer] - 1, places[longer] + 1
+    joined = text.tobytes().decode()
+    return [{'size': [height, width], 'counts': joined[start:stop]} for start, stop in pairwise(limits)]
 
 
 def decode_crop(rle: Rle) -> tuple[np.ndarray, int, int]:
@@ -47,20 +76,8 @@ def decode_crop(rle: Rle) -> tuple[np.ndarray, int, int]:
     return np.ascontiguousarray(pixels.reshape(right - left, bottom - top).T), left, top
 
 
-def _runs_to_text(runs: np.ndarray) -> str:
-    """Write each run, less the run two before it, as signed 5-bit digits, lowest first; bit 5 means "more follow"."""
-    values = runs.astype(np.int64)
-    values[3:] -= runs[1:-2]
-    shifts = 5 * np.arange(int(np.abs(values).max()).bit_length() // 5 + 1)
-    shifted = values[:, None] >> shifts
-    more = (shifted < -16) | (shifted > 15)
-    used = np.ones_like(more)
-    used[:, 1:] = more[:, :-1]
-    return ((shifted & 31) + 32 * more + 48)[used].astype(np.uint8).tobytes().decode()
-
-
 def text_to_runs(text: str | bytes) -> np.ndarray:
-    """The inverse of `_runs_to_text`."""
+    """The lengths of the runs in the text that `encode_ends` writes."""
     digits = np.frombuffer(text.encode() if isinstance(text, str) else text, np.uint8).astype(np.int64) - 48
     last = np.flatnonzero(digits < 32)
     lengths = np.diff(last, prepend=-1)

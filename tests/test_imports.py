@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 # A module may import from its own package and from those listed before it. docs/architecture.md has the same order.
 ORDER = """
-    errors files download settings shipped rle ops compat swin weights report data result export
+    errors files download settings shipped rle ops gpu compat swin weights report data result export
     fast_layers backbone engine det seg stored_config config tasks apis benchmark cli __main__
 """.split()  # noqa: SIM905
 LIBRARIES = {

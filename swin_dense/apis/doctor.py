@@ -38,7 +38,7 @@ def examine(device_name: str | None) -> bool:
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
     facts['device'] = f'{device} ({hardware}), {torch.get_num_threads()} threads'
     facts['operators'] = 'compiled mmcv' if is_compiled_mmcv() else "swin_dense's, on torchvision"
-    path, reason = choose_path('auto', Block(32, 1, 7, 4, 0), torch.empty(0, device=device))
+    path, reason = choose_path('auto', [Block(32, 1, 7, 4, 0)], torch.empty(0, device=device))
     facts['attention'] = f'{path} ({reason})'
     facts['convolutions'] = 'Winograd on oneDNN' if on_cpu and torch.backends.mkldnn.is_available() else 'plain PyTorch'
     for name, fact in facts.items():

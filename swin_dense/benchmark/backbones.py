@@ -13,13 +13,11 @@ from torch import nn
 
 from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.engine.devices import autocast
-from swin_dense.ops.attention_triton import obstacle
 from swin_dense.swin.archs import find_arch
 from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
 
 _PEERS = ('mmdet', 'timm', 'torchvision', 'transformers')
-_FUSED = f'{OURS} triton'
 
 
 def backbone(settings: Settings) -> Iterator[dict]:
@@ -27,11 +25,6 @@ def backbone(settings: Settings) -> Iterator[dict]:
     if missing := [name for name in _PEERS if name not in peers]:
         print(f'Not installed, so left out: {", ".join(missing)}')
     names = [OURS, *peers, *(f'{name} compiled' for name in peers if settings.compile)]
-    (width, _, heads), device = find_arch(settings.arch), torch.device(settings.device)
-    if not (reason := obstacle(device, torch.float32, settings.window, width // heads[0])):
-        names.insert(0, _FUSED)
-    elif device.type == 'cuda':
-        print(f'{_FUSED} is left out: {reason}')
     for size in settings.sizes or [(800, 1216), (224, 224)]:
         for backward in (False, True):
             work = {name: partial(_work, name, size, backward, settings) for name in names}
@@ -57,7 +50,7 @@ def _title(settings: Settings) -> str:
 def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, digest: bool = True) -> Work:
     torch.manual_seed(0)
     device, (library, _, variant) = torch.device(settings.device), name.partition(' ')
-    model = _build(library, 'triton' if name == _FUSED else 'auto', size, settings).to(device)
+    model = _build(library, size, settings).to(device)
     model.train(backward)  # mmdet's returns None
     if variant == 'compiled':
         model.compile(dynamic=settings.vary)
@@ -92,7 +85,7 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
     return Work(run, prepare, finish)
 
 
-def _build(library: str, attention: str, size: tuple[int, int], settings: Settings) -> nn.Module:
+def _build(library: str, size: tuple[int, int], settings: Settings) -> nn.Module:
     (width, depths, heads), window = find_arch(settings.arch), settings.window
     shape: dict[str, Any] = dict(depths=depths, num_heads=heads, window_size=window, drop_path_rate=0.0)
     if library == 'timm':
@@ -115,6 +108,6 @@ def _build(library: str, attention: str, size: tuple[int, int], settings: Settin
     stock = Stock(embed_dims=width, **shape)
     if library == 'mmdet':
         return stock
-    ours = SwinTransformer(width, attention=attention, **shape)
+    ours = SwinTransformer(width, **shape)
     load_weights(ours, stock.state_dict(), 'exact')
     return ours

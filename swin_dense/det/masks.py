@@ -7,11 +7,17 @@ import mmcv
 import numpy as np
 import torch
 from mmdet.structures.mask import BitmapMasks
+from torch import Tensor
+from torchvision.ops import roi_align
 
+from swin_dense.gpu.launch import upload
 from swin_dense.ops.roi_align import bin_matrix
 
 Crop = tuple[np.ndarray, int, int]  # a mask inside its box, and the box's left and top
 _PADDING = -1
+_MOST_DRAWN_PIXELS = 2**26
+# An edge through the middle of a bin gives exactly one half, which rounding must not turn into background.
+_HALF = 0.5 - 1e-6
 
 
 class LazyMasks(BitmapMasks):
@@ -24,6 +30,7 @@ class LazyMasks(BitmapMasks):
     def __init__(self, crops: list[Crop], rows: np.ndarray, columns: np.ndarray) -> None:
         self.crops, self.rows, self.columns = crops, rows, columns
         self.height, self.width = len(rows), len(columns)
+        self._drawn: Tensor | None = None
 
     @property
     def masks(self) -> np.ndarray:
@@ -103,5 +110,29 @@ class LazyMasks(BitmapMasks):
                     # The transforms keep the order of the lines, so the visible ones are one run.
                     mixed = down[chosen, :, rows[0] : rows[-1] + 1] @ torch.from_numpy(pixels).to(down)
                     targets[chosen] = mixed @ across[chosen, :, columns[0] : columns[-1] + 1].mT
-        # An edge through the middle of a bin gives exactly one half, which rounding must not turn into background.
-        return BitmapMasks((targets >= 0.5 - 1e-6 if binarize else targets).cpu().numpy(), *out_shape)
+        return BitmapMasks((targets >= _HALF if binarize else targets).cpu().numpy(), *out_shape)
+
+    def is_small(self) -> bool:
+        """Whether `targets` can afford to draw all the masks."""
+        return len(self) * self.height * self.width <= _MOST_DRAWN_PIXELS
+
+    def targets(self, boxes: Tensor, objects: Tensor, size: Any) -> Tensor:
+        """`crop_and_resize` without leaving the GPU, where drawing the masks once takes less than a loop would."""
+        if self._drawn is None:
+            self._drawn = self._draw(boxes.device)
+        limits = upload([self.width, self.height] * 2, boxes.device, boxes.dtype)
+        rois = torch.cat([objects[:, None].float(), boxes.nan_to_num().clamp_(min=0).minimum(limits)], 1)
+        return (roi_align(self._drawn, rois, size, aligned=True)[:, 0] >= _HALF).float()
+
+    def _draw(self, device: torch.device) -> Tensor:
+        """(objects, 1, H, W) in float32. Each crop gets a frame of zeros, which the lines outside it then show."""
+        framed = [np.pad(mask, 1) for mask, _, _ in self.crops]
+        pixels = np.concatenate([np.zeros(0, np.uint8), *(mask.ravel() for mask in framed)])
+        places = [(*mask.shape, left, top) for mask, (_, left, top) in zip(framed, self.crops, strict=True)]
+        heights, widths, lefts, tops = np.array(places, np.int64).reshape(-1, 4).T[..., None]
+        starts = np.cumsum(heights * widths, 0) - heights * widths
+        rows = starts + (self.rows - tops + 1).clip(0, heights - 1) * widths
+        columns = (self.columns - lefts + 1).clip(0, widths - 1)
+        return upload(pixels, device)[
+            upload(rows, device)[:, None, :, None] + upload(columns, device)[:, None, None]
+        ].float()

@@ -1,32 +1,92 @@
 """The region proposal network, whose loss reads only a few hundred of its positions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from mmdet.models import RPNHead
+from mmdet.models import CrossEntropyLoss, RPNHead
+from mmdet.models.task_modules import AnchorGenerator
 from mmdet.registry import MODELS
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
+from swin_dense.det.assignment import is_covered
+from swin_dense.det.coder import FastCoder, FastDecoding
+from swin_dense.det.proposals import proposal_losses, propose
 from swin_dense.fast_layers import FastConv2d, FastLayers
+from swin_dense.gpu.boxes import covers_nms
+from swin_dense.gpu.launch import runs_kernels
 from swin_dense.ops.conv import convolve
-from swin_dense.ops.linear import is_cpu_float32, multiply, sum_of_outer_products
+from swin_dense.ops.linear import computing_dtype, is_cpu_float32, multiply, sum_of_outer_products
 
 # Patches are gathered for this many positions at a time, in case a sampler takes them all.
 _CHUNK_POSITIONS = 2048
 
 
 @MODELS.register_module()
-class FastRPNHead(FastLayers, RPNHead):
-    def forward_single(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        if not (is_cpu_float32(maps) and isinstance(self.rpn_conv, FastConv2d)):
-            return super().forward_single(maps)
+class FastRPNHead(FastDecoding, FastLayers, RPNHead):
+    def forward(self, pyramid: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The two 1x1 convolutions are one product, and all levels share its weights and their casts."""
+        on_gpu, conv = runs_kernels(pyramid[0]), self.rpn_conv
+        if not ((on_gpu or is_cpu_float32(pyramid[0])) and isinstance(conv, FastConv2d)):
+            return super().forward(pyramid)
         weight = torch.cat([self.rpn_cls.weight, self.rpn_reg.weight]).flatten(1)
         bias = torch.cat([self.rpn_cls.bias, self.rpn_reg.bias])
-        outputs = _TwoLayers.apply(maps, self.rpn_conv.weight, self.rpn_conv.bias, weight, bias).permute(0, 3, 1, 2)
-        return outputs[:, : self.rpn_cls.out_channels], outputs[:, self.rpn_cls.out_channels :]
+        middle, end = self.rpn_cls.out_channels, len(bias)
+        if on_gpu:
+            # Tensor cores want a multiple of 8 channels.
+            dtype, spare = computing_dtype(pyramid[0]), -end % 8
+            weight, bias = F.pad(weight, (0, 0, 0, spare)).to(dtype), F.pad(bias, (0, spare)).to(dtype)
+            kernel, offset = conv.weight.to(dtype, memory_format=torch.channels_last), conv.bias.to(dtype)
+            hidden = (convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1) for maps in pyramid)
+            grids = [F.linear(grid, weight, bias).float() for grid in hidden]
+        else:
+            grids = [_TwoLayers.apply(maps, conv.weight, conv.bias, weight, bias) for maps in pyramid]
+        parts = [grid.permute(0, 3, 1, 2).split([middle, end - middle, len(bias) - end], 1) for grid in grids]
+        return [part[0] for part in parts], [part[1] for part in parts]
+
+    def loss_by_feat(
+        self,
+        cls_scores: list[Tensor],
+        bbox_preds: list[Tensor],
+        batch_gt_instances: list[InstanceData],
+        batch_img_metas: list[dict],
+        batch_gt_instances_ignore: Any = None,
+    ) -> dict:
+        inputs = (cls_scores, bbox_preds, batch_gt_instances, batch_img_metas)
+        if (
+            self._is_usual_on_gpu(cls_scores[0])
+            and is_covered(self.assigner, self.sampler, batch_gt_instances, sum(x[0].numel() for x in cls_scores))
+            and type(self.loss_cls) is CrossEntropyLoss
+            and not (self.reg_decoded_bbox or self.sampler.add_gt_as_proposals or self.train_cfg['pos_weight'] > 0)
+        ):
+            return proposal_losses(self, *inputs)
+        return super().loss_by_feat(*inputs, batch_gt_instances_ignore)
+
+    def predict_by_feat(
+        self,
+        cls_scores: list[Tensor],
+        bbox_preds: list[Tensor],
+        score_factors: Any = None,
+        batch_img_metas: Any = None,
+        cfg: ConfigDict | None = None,
+        rescale: bool = False,
+        with_nms: bool = True,
+    ) -> list[InstanceData]:
+        cfg = cfg or self.test_cfg
+        usual = self._is_usual_on_gpu(cls_scores[0]) and with_nms and not rescale
+        if usual and cfg.max_per_img > 0 and covers_nms(cfg.nms, cfg.get('nms_pre', -1)):
+            with torch.no_grad():
+                return propose(self, cls_scores, bbox_preds, batch_img_metas, cfg)
+        return super().predict_by_feat(cls_scores, bbox_preds, score_factors, batch_img_metas, cfg, rescale, with_nms)
+
+    def _is_usual_on_gpu(self, scores: Tensor) -> bool:
+        anchors = type(self.prior_generator) is AnchorGenerator and not self.prior_generator.use_box_type
+        usual = anchors and self.use_sigmoid_cls and isinstance(self.bbox_coder, FastCoder)
+        return usual and scores.dtype == torch.float32 and runs_kernels(scores)
 
     def _bbox_post_process(self, results: InstanceData, cfg: ConfigDict, **options: Any) -> InstanceData:
         if is_cpu_float32(results.scores):

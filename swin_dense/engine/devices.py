@@ -63,7 +63,7 @@ def predict_in_float32(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if _PREDICTION_LAYER.fullmatch(name):
             module.register_forward_hook(_widen_output)
-        elif hasattr(module, 'roi_layers'):
+        elif hasattr(module, 'roi_layers') and not hasattr(module, 'keeps_boxes_exact'):
             # mmdet's extractors round the boxes to the type of the features.
             module.register_forward_pre_hook(_widen_features)
 

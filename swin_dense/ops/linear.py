@@ -13,20 +13,31 @@ from torch.nn import functional as F
 from swin_dense.ops.recompute import Kernels, Layer, unchanged
 
 # The backbone also serves environments whose compiled mmcv ties them to an old PyTorch. They take the plain path.
-_HAS_FAST_PATHS = torch.__version__ >= '2.10'
+HAS_FAST_PATHS = torch.__version__ >= '2.10'
 # Below this many multiply-adds, calling oneDNN costs more than it saves.
 _SMALLEST_PRODUCT = 3_000_000
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': unchanged, 'relu': F.relu, 'gelu': F.gelu}
 
 
+def is_eager() -> bool:
+    """Whether values are being computed now, as opposed to recorded into a graph."""
+    return HAS_FAST_PATHS and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
 def is_eager_cpu(x: Tensor) -> bool:
-    """Whether `x` is being computed on a CPU now, as opposed to on another device or recorded into a graph."""
-    return _HAS_FAST_PATHS and x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return x.is_cpu and is_eager()
 
 
 def is_cpu_float32(x: Tensor) -> bool:
     """Whether the fast paths that are tuned for float32 on a CPU apply to `x`."""
     return is_eager_cpu(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled('cpu')
+
+
+def computing_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of `x` would have."""
+    device = x.device.type
+    narrowed = device in ('cpu', 'cuda') and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if narrowed else x.dtype
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = 'none') -> Tensor:

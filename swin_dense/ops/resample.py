@@ -14,9 +14,9 @@ _TILE_VALUES = {'cpu': 2**21}
 _LARGE_TILE_VALUES = 2**27
 
 
-def resize_matrix(source: int, target: int, align_corners: bool = False) -> Tensor:
+def resize_matrix(source: int, target: int, align_corners: bool = False, device: torch.device | None = None) -> Tensor:
     """The (target, source) matrix of `F.interpolate` along one axis."""
-    return resize_rows(torch.eye(source), target, align_corners)
+    return resize_rows(torch.eye(source, device=device), target, align_corners)
 
 
 def resize_rows(matrix: Tensor, target: int, align_corners: bool = False) -> Tensor:
@@ -26,7 +26,9 @@ def resize_rows(matrix: Tensor, target: int, align_corners: bool = False) -> Ten
 
 def resample(values: Tensor, matrix: Tensor) -> Tensor:
     """`matrix @ values` for (A, L, B) values and an (L', L) matrix of mostly zeros. Gradients reach `values`."""
-    return _Resample.apply(values, matrix)
+    if values.is_cpu:
+        return _Resample.apply(values, matrix)
+    return torch.bmm(matrix.to(values.dtype).expand(len(values), -1, -1), values)
 
 
 class _Resample(torch.autograd.Function):
@@ -51,6 +53,8 @@ def tiles(height: int, width: int, channels: int, device: torch.device) -> Itera
 
 def support(matrix: Tensor) -> slice:
     """The source lines that some rows of a resize matrix read."""
+    if not matrix.is_cpu:  # Finding them would mean waiting for the GPU, which is quicker at multiplying zeros.
+        return slice(None)
     used = matrix.any(0).nonzero()
     return slice(int(used[0]), int(used[-1]) + 1)
 

@@ -9,9 +9,8 @@ from mmseg.registry import MODELS
 from torch import Tensor
 from torch.nn import functional as F
 
-from swin_dense.fast_layers import FastConvModule, FastLayers
+from swin_dense.fast_layers import FastConvModule, FastLayers, has_fast_path
 from swin_dense.ops.conv import convolve_pyramid
-from swin_dense.ops.linear import is_cpu_float32
 from swin_dense.ops.logits import CoarseLogits, summed_cross_entropy
 from swin_dense.ops.resample import resize_matrix
 
@@ -20,16 +19,18 @@ class _TiledLoss(FastLayers):
     def loss_by_feat(self: Any, seg_logits: Tensor, batch_data_samples: list) -> dict[str, Tensor]:
         loss = self.loss_decode
         plain = type(loss) is models.CrossEntropyLoss and not (loss.use_sigmoid or loss.use_mask or loss.class_weight)
-        if not (plain and loss.reduction == 'mean' and self.sampler is None and is_cpu_float32(seg_logits)):
+        if not (plain and loss.reduction == 'mean' and self.sampler is None and has_fast_path(seg_logits)):
             return super().loss_by_feat(seg_logits, batch_data_samples)  # type: ignore[misc]
         labels = self._stack_batch_gt(batch_data_samples)[:, 0]
         rows, columns = (
-            resize_matrix(seg_logits.shape[2 + i], labels.shape[1 + i], self.align_corners) for i in (0, 1)
+            resize_matrix(seg_logits.shape[2 + i], labels.shape[1 + i], self.align_corners, labels.device)
+            for i in (0, 1)
         )
-        images = [
-            summed_cross_entropy(CoarseLogits(grid, rows, columns), truth, self.ignore_index)
-            for grid, truth in zip(seg_logits.permute(0, 2, 3, 1), labels, strict=True)
-        ]
+        with torch.autocast(labels.device.type, enabled=False):
+            images = [
+                summed_cross_entropy(CoarseLogits(grid, rows, columns), truth, self.ignore_index)
+                for grid, truth in zip(seg_logits.float().permute(0, 2, 3, 1), labels, strict=True)
+            ]
         total, correct = (torch.stack(values).sum() for values in zip(*images, strict=True))
         labelled = (labels != self.ignore_index).sum().clamp(min=1)
         mean = total / (labelled if loss.avg_non_ignore else labels.numel())
@@ -45,14 +46,15 @@ class FastFCNHead(_TiledLoss, models.FCNHead):
 class FastUPerHead(_TiledLoss, models.UPerHead):
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
         fusion = self.fpn_bottleneck
-        if not (is_cpu_float32(inputs[0]) and isinstance(fusion, FastConvModule)):
+        if not (has_fast_path(inputs[0]) and isinstance(fusion, FastConvModule)):
             return super()._forward_feature(inputs)
         inputs = self._transform_inputs(inputs)
         top_down = self.psp_forward(inputs)
         levels = [top_down]
         for level in reversed(range(len(inputs) - 1)):
             lateral = self.lateral_convs[level](inputs[level])
-            resized = F.interpolate(top_down, lateral.shape[2:], mode='bilinear', align_corners=self.align_corners)
+            with torch.autocast(lateral.device.type, enabled=False):  # which would resize in float32
+                resized = F.interpolate(top_down, lateral.shape[2:], mode='bilinear', align_corners=self.align_corners)
             top_down = resized.contiguous(memory_format=torch.channels_last).add_(lateral)
             levels.insert(0, self.fpn_convs[level](top_down))
 

@@ -54,7 +54,7 @@ def coarse_logits(model: Any, inputs: Tensor, samples: list[SegDataSample]) -> l
         matrices = []
         for axis, (before, after, flip) in enumerate([(top, bottom, 'vertical'), (left, right, 'horizontal')]):
             length = inputs.shape[2 + axis]
-            matrix = resize_matrix(grid.shape[axis], length, model.align_corners)[before : length - after]
+            matrix = resize_matrix(grid.shape[axis], length, model.align_corners, grid.device)[before : length - after]
             if sample.get('flip') and sample.flip_direction in (flip, 'diagonal'):
                 matrix = matrix.flip(0)
             matrices.append(resize_rows(matrix, sample.ori_shape[axis], model.align_corners))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.ops.attention import attend
-from swin_dense.ops.linear import linear
+from swin_dense.ops.linear import is_eager, linear
 from swin_dense.ops.windows import (
     padded_length,
     partition,
@@ -26,10 +26,13 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, in_channels, H, W) to (B, ceil(H / 4), ceil(W / 4), C)."""
+        return self.norm(self.project(images))
+
+    def project(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
         padding = (0, padded_length(width, PATCH_SIZE) - width, 0, padded_length(height, PATCH_SIZE) - height)
         images = F.pad(images, padding).contiguous(memory_format=torch.channels_last)
-        return self.norm(self.proj(images).permute(0, 2, 3, 1))
+        return self.proj(images).permute(0, 2, 3, 1)
 
 
 class WindowAttention(nn.Module):
@@ -104,11 +107,17 @@ class PatchMerging(nn.Module):
 
     def forward(self, grid: Tensor) -> Tensor:
         """(B, H, W, C) to (B, ceil(H / 2), ceil(W / 2), 2C)."""
-        _, height, width, _ = grid.shape
+        return norm_linear(join_neighbours(grid), self.norm, self.reduction)
+
+
+def join_neighbours(grid: Tensor) -> Tensor:
+    """The tokens of each 2x2 square side by side, column by column as the official weights expect."""
+    batch, height, width, channels = grid.shape
+    if not is_eager() or height % 2 or width % 2:
         grid = F.pad(grid, (0, 0, 0, width % 2, 0, height % 2))
-        # Column by column: the order that the official weights expect.
-        merged = torch.cat([grid[:, row::2, column::2] for column in (0, 1) for row in (0, 1)], dim=-1)
-        return norm_linear(merged, self.norm, self.reduction)
+    down, across = (height + 1) // 2, (width + 1) // 2
+    squares = grid.reshape(batch, down, 2, across, 2, channels).permute(0, 1, 3, 4, 2, 5)
+    return squares.reshape(batch, down, across, 4 * channels)
 
 
 def norm_linear(x: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
@@ -118,3 +127,12 @@ def norm_linear(x: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
     return linear(x, layer.weight, layer.bias, normalise, norm.weight, norm.bias)
+
+
+_BUILT = {Block, WindowAttention, Mlp, PatchEmbedding, PatchMerging, nn.Linear, nn.LayerNorm, nn.Conv2d}
+
+
+def is_as_built(layer: nn.Module) -> bool:
+    """A fast path reads the weights and calls no layer, so it would miss a hook or an adapter such as LoRA."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return type(layer) in _BUILT and not hooked and all(map(is_as_built, layer.children()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,36 +10,35 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
-from swin_dense.ops.linear import is_eager_cpu
+from swin_dense.gpu.attention import attention_obstacle
+from swin_dense.gpu.norm import Residual
+from swin_dense.ops.linear import HAS_FAST_PATHS, computing_dtype, is_eager
 from swin_dense.swin.chunked import run_chunked
-from swin_dense.swin.fused import run_fused
-from swin_dense.swin.layers import PATCH_SIZE, Block, PatchEmbedding, PatchMerging
-
-# Set this to True once `make gpu` has passed on a real GPU.
-AUTO_TAKES_TRITON = False
-_FAST_PATHS = {'chunked': run_chunked, 'triton': run_fused}
+from swin_dense.swin.fused import run_fused, run_layer
+from swin_dense.swin.layers import PATCH_SIZE, Block, PatchEmbedding, PatchMerging, is_as_built
 
 
-def choose_path(attention: str, block: Block, grid: Tensor) -> tuple[str, str]:
-    """How `block` runs on `grid` ('plain', 'chunked' or 'triton'), and why."""
+def choose_path(attention: str, blocks: Sequence[Block], grid: Tensor) -> tuple[str, str]:
+    """How the `blocks` of a stage run on `grid` ('plain', 'chunked' or 'triton'), and why."""
     if attention == 'torch':
         return 'plain', "attention='torch'"
-    if attention == 'auto' and grid.is_cpu:
-        return (
-            ('chunked', 'on a CPU') if is_eager_cpu(grid) else ('plain', 'a graph is being recorded, or PyTorch is old')
-        )
-    if attention == 'auto' and not AUTO_TAKES_TRITON:
-        return 'plain', 'the Triton kernel has yet to be tested on a GPU'
-    from swin_dense.ops.attention_triton import computing_dtype, obstacle  # late, as in `run_fused`
-
-    head_width = block.attn.qkv.in_features // block.attn.relative_position_bias_table.shape[1]
-    reason = obstacle(grid.device, computing_dtype(grid), block.attn.window_size, head_width)
+    reason: str | None
+    if not HAS_FAST_PATHS:
+        reason = 'PyTorch is older than 2.10'
+    elif not all(map(is_as_built, blocks)):
+        reason = 'a layer in a block has a hook or has been replaced'
+    elif attention == 'auto' and grid.is_cpu:
+        return ('chunked', 'on a CPU') if is_eager() else ('plain', 'a graph is being recorded')
     # PyTorch 2.11 also claims to be exporting under torch.compile.
-    if torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
-        reason = 'the kernel cannot be exported'
+    elif torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
+        reason = 'the kernels cannot be exported'
+    else:
+        attn = blocks[0].attn
+        head_width = attn.qkv.in_features // attn.relative_position_bias_table.shape[1]
+        reason = attention_obstacle(grid.device, computing_dtype(grid), attn.window_size, head_width)
     if reason and attention == 'triton':
         raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
-    return ('plain', reason) if reason else ('triton', 'the kernel covers this block')
+    return ('plain', reason) if reason else ('triton', 'the kernels cover these blocks')
 
 
 class Stage(nn.Module):
@@ -52,15 +51,23 @@ class Stage(nn.Module):
         self.with_cp = with_cp
         self.attention = attention
 
+    def path(self, grid: Tensor) -> str:
+        return choose_path(self.attention, cast(Sequence[Block], self.blocks), grid)[0]
+
     def forward(self, grid: Tensor, shift: int) -> Tensor:
-        for index, block in enumerate(cast(Sequence[Block], self.blocks)):
-            path, _ = choose_path(self.attention, block, grid)
-            run = block if path == 'plain' else partial(_FAST_PATHS[path], block)
-            if self.with_cp and torch.is_grad_enabled():
-                # The reentrant form fails under DistributedDataParallel when some parameters are unused.
-                run = partial(checkpoint, run, use_reentrant=False)
-            grid = run(grid, shift if index % 2 else 0)
-        return grid
+        path = self.path(grid)
+        run: Any = {'plain': _call, 'chunked': run_chunked, 'triton': run_fused}[path]
+        if self.with_cp and torch.is_grad_enabled():
+            # The reentrant form fails under DistributedDataParallel when some parameters are unused.
+            run = partial(checkpoint, run, use_reentrant=False)
+        x: Any = Residual(grid) if path == 'triton' else grid
+        for index, block in enumerate(self.blocks):
+            x = run(block, x, shift if index % 2 else 0)
+        return x.total() if path == 'triton' else x
+
+
+def _call(layer: nn.Module, *inputs: Any) -> Tensor:
+    return layer(*inputs)
 
 
 class SwinTransformer(nn.Module):
@@ -72,7 +79,7 @@ class SwinTransformer(nn.Module):
         use_abs_pos_embed: add a learned embedding of position, resized from that of a `pretrain_img_size` image.
         with_cp: recompute each block in the backward pass, to save memory.
         frozen_stages: -1 trains everything; n >= 0 freezes the embedding and the first n stages.
-        attention: 'torch' is the plain path, which defines the results; 'triton' is the fused GPU kernel;
+        attention: 'torch' is the plain path, which defines the results; 'triton' is the fused GPU path;
             'auto' leaves it to `choose_path`.
     """
 
@@ -123,7 +130,8 @@ class SwinTransformer(nn.Module):
             self.absolute_pos_embed.requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        grid = self.patch_embed(images)
+        run = run_layer if cast(Stage, self.layers[0]).path(images) == 'triton' else _call
+        grid = run(self.patch_embed, images)
         if self.absolute_pos_embed is not None:
             grid = grid + F.interpolate(self.absolute_pos_embed, grid.shape[1:3], mode='bicubic').permute(0, 2, 3, 1)
         features = []
@@ -131,10 +139,10 @@ class SwinTransformer(nn.Module):
             grid = stage(grid, self.shift_for(grid))
             if index in self.out_indices:
                 # Contiguous, because compiled mmcv's operators silently misread channels-last maps.
-                features.append(self.get_submodule(f'norm{index}')(grid).permute(0, 3, 1, 2).contiguous())
+                features.append(run(self.get_submodule(f'norm{index}'), grid).permute(0, 3, 1, 2).contiguous())
             if index == self.out_indices[-1]:
                 break
-            grid = stage.get_submodule('downsample')(grid)
+            grid = run(stage.get_submodule('downsample'), grid)
         return tuple(features)
 
     def shift_for(self, grid: Tensor) -> int:

@@ -10,7 +10,7 @@ from mmdet.testing import demo_mm_inputs
 
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.stock import with_stock_heads
-from swin_dense.det import heads, task
+from swin_dense.det import box_heads, task
 from swin_dense.det.mask_heads import FastFCNMaskHead
 from swin_dense.ops import conv
 from tests.helpers import assert_near, randomise
@@ -22,7 +22,7 @@ NAMES = ['mask_rcnn_swin_t_coco', 'cascade_swin_t_coco', 'htcpp_swin_b_coco', 'a
 @pytest.fixture(autouse=True)
 def fast_paths_at_any_size(monkeypatch):
     monkeypatch.setattr(conv, '_FEWEST_PIXELS', 1)
-    monkeypatch.setattr(heads, '_FEWEST_VALUES', 1)
+    monkeypatch.setattr(box_heads, '_FEWEST_VALUES', 1)
 
 
 @torch.no_grad()

@@ -3,11 +3,14 @@ import os
 import pytest
 import torch
 
+from swin_dense.gpu import launch
+
 
 @pytest.fixture
-def device():
+def device(monkeypatch):
     """A GPU with TF32 off, or the CPU under Triton's interpreter, where the tests take smaller cases."""
     if os.environ.get('TRITON_INTERPRET') == '1':
+        monkeypatch.setattr(launch, '_DEVICE_TYPES', {'cpu'})
         yield 'cpu'
         return
     if not torch.cuda.is_available():

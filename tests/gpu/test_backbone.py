@@ -1,4 +1,4 @@
-"""The fused kernel against the plain path. tests/ops/test_attention_triton.py runs this file under the interpreter."""
+"""The fused backbone against the plain path. tests/test_kernels_on_cpu.py runs this file under the interpreter."""
 
 import json
 
@@ -6,9 +6,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from swin_dense.ops import attention_triton
 from swin_dense.ops.attention import attend
-from swin_dense.ops.attention_triton import window_attention
+from swin_dense.gpu.operator import window_attention
 from swin_dense.ops.windows import partition, region_mask, relative_position_index, shift_regions, unpartition
 from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
@@ -26,10 +25,9 @@ SMALL = [
 LARGE = [(2, 200, 333, 3, 32, 7, 3), (2, 50, 84, 24, 32, 12, 6), (2, 30, 41, 2, 64, 7, 0)]
 
 
-def plain_attention(qkv, padding, table, size, shift):
+def plain_attention(qkv, bias, table, size, shift):
     _, height, width, _ = qkv.shape
-    padded = partition(torch.zeros_like(qkv[..., :1]), size, shift, fill=1).bool()
-    windows = torch.where(padded, padding.to(qkv.dtype), partition(qkv, size, shift))
+    windows = (partition(qkv, size, shift) + bias).to(qkv.dtype)
     mask = region_mask(shift_regions(height, width, size, shift, qkv.device), table.dtype) if shift else None
     mixed = attend(windows, table.T[:, relative_position_index(size)], mask)
     return unpartition(mixed, height, width, size, shift)
@@ -60,11 +58,9 @@ def exactly(inputs, case):
 
 
 @pytest.fixture(params=SMALL + LARGE, ids=str)
-def case(request, device, monkeypatch):
+def case(request, device):
     if request.param in LARGE and device == 'cpu':
         pytest.skip('too large for the interpreter')
-    if request.param in SMALL:  # so that even here a program sums over several windows
-        monkeypatch.setattr(attention_triton, '_BACKWARD_PROGRAMS', 10)
     return request.param
 
 
@@ -88,21 +84,21 @@ def test_16_bit_error_is_at_most_twice_the_plain_paths(case, device, half):
 def test_the_mask_is_finite(device):
     """A bias of 100 between distant rows cancels the mask, so tokens attend across the regions of a window."""
     case = (1, 4, 4, 1, 8, 4, 2)
-    qkv, padding, table = make_inputs(case, device)
-    inputs = [qkv, padding, torch.cat([table[:14] + 100, table[14:]])]
+    qkv, bias, table = make_inputs(case, device)
+    inputs = [qkv, bias, torch.cat([table[:14] + 100, table[14:]])]
     for ours, exact in zip(evaluate(window_attention, inputs, case), exactly(inputs, case), strict=True):
         assert_near(ours, exact)
 
 
 def test_strided_inputs_and_an_empty_batch(device):
-    qkv, padding, table = make_inputs((1, 3, 5, 2, 8, 4, 2), device)
+    qkv, bias, table = make_inputs((1, 3, 5, 2, 8, 4, 2), device)
     qkv = qkv.transpose(1, 2)
     fused, plain = (
-        torch.autograd.grad(function(qkv, padding, table, 4, 2).sum(), [qkv, padding, table])
+        torch.autograd.grad(function(qkv, bias, table, 4, 2).sum(), [qkv, bias, table])
         for function in (window_attention, plain_attention)
     )
     torch.testing.assert_close(fused, plain, rtol=0, atol=1e-4)
-    empty = window_attention(qkv[:0], padding, table, 4, 2)
+    empty = window_attention(qkv[:0], bias, table, 4, 2)
     assert empty.shape == (0, 5, 3, 16)
     assert not torch.autograd.grad(empty.sum(), table)[0].any()
 
@@ -146,6 +142,41 @@ def test_a_backbone_trains_as_on_the_plain_path(device, with_cp):
         assert_near(fused, plain)
 
 
+# Width, heads, window, and images of which the first is for the interpreter.
+MODELS = [(24, 2, 4, (2, 3, 19, 26)), (96, 3, 7, (2, 3, 403, 600)), (192, 6, 12, (2, 3, 290, 301))]
+
+
+@pytest.mark.parametrize(('width', 'heads', 'window', 'shape'), MODELS)
+def test_two_stages_in_32_and_16_bits(device, half, width, heads, window, shape):
+    """The norm and MLP kernels too, and merging. Each gradient on its own may have twice the plain path's error."""
+    if device == 'cpu' and width > 24:
+        pytest.skip('too large for the interpreter')
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def run(attention, dtype, autocast=False):
+        options = dict(out_indices=(0, 1), drop_path_rate=0, attention=attention)
+        model = randomise(SwinTransformer(width, (2, 1), (heads, 2 * heads), window, **options)).to(device, dtype)
+        with torch.autocast(device, half, autocast):
+            return with_gradients(model(images.to(dtype)), list(model.parameters()))
+
+    exact = run('torch', torch.float64)
+    for ours, truth in zip(run('triton', torch.float32), exact, strict=True):
+        assert_near(ours, truth, 2e-5)
+    narrow = [run(attention, torch.float32, autocast=True) for attention in ('triton', 'torch')]
+    for ours, theirs, truth in zip(*narrow, exact, strict=True):
+        assert (ours - truth).norm() <= 2 * (theirs - truth).norm()
+
+
+def test_frozen_weights_get_no_gradients(device):
+    images, results = torch.randn(1, 3, 19, 10, device=device), []
+    for attention in ('triton', 'torch'):
+        model = one_stage(device, attention=attention, drop_path_rate=0).requires_grad_(False)
+        trained = [model.layers[0].blocks[0].attn.proj.bias.requires_grad_(), model.norm0.weight.requires_grad_()]
+        results.append(with_gradients(model(images), trained))
+    for fused, plain in zip(*results, strict=True):
+        assert_near(fused, plain)
+
+
 @pytest.mark.parametrize(('backend', 'autocast'), [('aot_eager', False), ('aot_eager', True), ('inductor', True)])
 def test_compiles_to_one_graph_for_all_sizes(device, backend, autocast):
     if device == 'cpu' and backend == 'inductor':
@@ -175,8 +206,8 @@ def test_offsets_beyond_32_bits(gpu):
     if torch.cuda.mem_get_info()[0] < 16e9:
         pytest.skip('needs 16 GB of free GPU memory')
     case = (1, 200, 333, 3, 32, 7, 3)
-    qkv, padding, table = make_inputs(case, gpu)
+    qkv, bias, table = make_inputs(case, gpu)
     batch = qkv.bfloat16().expand(2**31 // qkv.numel() + 2, -1, -1, -1).contiguous()
-    output = window_attention(batch, padding, table, 7, 3)
+    output = window_attention(batch, bias, table, 7, 3)
     (gradient,) = torch.autograd.grad(output, batch, output.detach())
     assert torch.equal(output[-1], output[0]) and torch.equal(gradient[-1], gradient[0])

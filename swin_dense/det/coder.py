@@ -1,0 +1,30 @@
+"""mmdet's box coder with decoding in one kernel."""
+
+from typing import Any
+
+from mmdet.models.task_modules import DeltaXYWHBBoxCoder
+from torch import Tensor, float32
+
+from swin_dense.gpu.boxes import decode
+from swin_dense.gpu.launch import runs_kernels
+
+
+class FastCoder(DeltaXYWHBBoxCoder):
+    def decode(self, bboxes: Any, pred_bboxes: Tensor, max_shape: Any = None, wh_ratio_clip: float = 16 / 1000) -> Any:
+        plain = isinstance(bboxes, Tensor) and bboxes.dtype == pred_bboxes.dtype == float32
+        paired = plain and bboxes.shape == pred_bboxes.shape == (len(bboxes), 4)
+        if not (paired and runs_kernels(bboxes)) or bboxes.requires_grad or pred_bboxes.requires_grad:
+            return super().decode(bboxes, pred_bboxes, max_shape, wh_ratio_clip)
+        return decode(bboxes, pred_bboxes, self.means, self.stds, wh_ratio_clip, max_shape)
+
+
+class FastDecoding:
+    """Mixed in before a stock head: turns its coder into the one above, where that covers its settings."""
+
+    bbox_coder: Any
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        coder = self.bbox_coder
+        if type(coder) is DeltaXYWHBBoxCoder and coder.clip_border and not (coder.add_ctr_clamp or coder.use_box_type):
+            coder.__class__ = FastCoder

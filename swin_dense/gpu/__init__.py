@@ -1,0 +1,1 @@
+"""The fast paths for NVIDIA GPUs. Each module launches the Triton kernels in its namesake under `kernels`."""

@@ -1,0 +1,77 @@
+"""total = x + survival * (branch + offset), and LayerNorm of the total. A part whose pointer is None is left out.
+
+A tile is ROWS tokens of C channels, and LANES is the power of two that holds C. An image has `area` tokens.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(index, count, C: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr):
+    rows, lanes = index * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
+    return rows, rows.to(tl.int64) * C + lanes, (rows < count) & (lanes < C)
+
+
+@triton.jit
+def _vector(start, C: tl.constexpr, LANES: tl.constexpr):
+    lanes = tl.arange(0, LANES)[None, :]
+    return tl.load(start + lanes, lanes < C, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _standardise(values, inside, eps, C: tl.constexpr):
+    centred = tl.where(inside, values - tl.sum(values, 1)[:, None] / C, 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred, 1) / C + eps)[:, None]
+    return centred * scale, scale
+
+
+@triton.jit(do_not_specialize=['count', 'area'])
+def forward(
+    x, branch, offset, survival, gain, bias, total, normed, count, area, eps,
+    C: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    rows, places, inside = _tile(tl.program_id(0), count, C, LANES, ROWS)
+    values = tl.load(x + places, inside, 0.0)
+    if branch is not None:
+        added = tl.load(branch + places, inside, 0.0) + _vector(offset, C, LANES)
+        if survival is not None:
+            added *= tl.load(survival + rows // area, rows < count, 0.0)
+        values = (values + added).to(total.dtype.element_ty)
+        tl.store(total + places, values, inside)
+    if normed is not None:
+        unit, _ = _standardise(values.to(tl.float32), inside, eps, C)
+        tl.store(normed + places, unit * _vector(gain, C, LANES) + _vector(bias, C, LANES), inside)
+
+
+@triton.jit(do_not_specialize=['count', 'area'])
+def backward(
+    d_x, d_branch, sums, total, survival, gain, d_total, d_normed, count, area, eps,
+    C: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Each program sums the gradients of offset, gain and bias over its own tiles, into (programs, 3, C) `sums`."""
+    d_offset, d_gain = tl.full([ROWS, LANES], 0, tl.float32), tl.full([ROWS, LANES], 0, tl.float32)
+    d_bias = tl.full([ROWS, LANES], 0, tl.float32)
+    index = tl.program_id(0)
+    while index * ROWS < count:
+        rows, places, inside = _tile(index, count, C, LANES, ROWS)
+        slopes = tl.full([ROWS, LANES], 0, tl.float32)
+        if d_total is not None:
+            slopes = tl.load(d_total + places, inside, 0.0).to(tl.float32)
+        if d_normed is not None:
+            outer = tl.load(d_normed + places, inside, 0.0).to(tl.float32)
+            unit, scale = _standardise(tl.load(total + places, inside, 0.0).to(tl.float32), inside, eps, C)
+            d_gain, d_bias, inner = d_gain + outer * unit, d_bias + outer, outer * _vector(gain, C, LANES)
+            slopes += (inner - (tl.sum(inner, 1)[:, None] + unit * tl.sum(inner * unit, 1)[:, None]) / C) * scale
+        tl.store(d_x + places, slopes, inside)
+        if d_branch is not None:
+            if survival is not None:
+                slopes *= tl.load(survival + rows // area, rows < count, 0.0)
+            tl.store(d_branch + places, slopes, inside)
+            d_offset += slopes
+        index += tl.num_programs(0)
+    lanes = tl.arange(0, LANES)
+    sums += tl.program_id(0) * 3 * C + lanes
+    tl.store(sums, tl.sum(d_offset, 0), lanes < C)
+    tl.store(sums + C, tl.sum(d_gain, 0), lanes < C)
+    tl.store(sums + 2 * C, tl.sum(d_bias, 0), lanes < C)

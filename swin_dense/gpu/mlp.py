@@ -1,0 +1,57 @@
+"""A block's MLP with GELU inside its first product. The backward pass computes the wide layer again."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from swin_dense.gpu.launch import launch
+
+
+def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """That of a linear layer, written in float32 straight from the sums."""
+    left, right = gradient.flatten(0, -2).T, x.flatten(0, -2)
+    return torch.mm(left, right, out_dtype=torch.float32) if x.is_cuda and x.itemsize == 2 else left @ right
+
+
+class MlpBranch(torch.autograd.Function):
+    """Two linear layers with GELU between them, without the second one's bias."""
+
+    @staticmethod
+    def forward(ctx: Any, grid: Tensor, first: Tensor, bias: Tensor, second: Tensor) -> Tensor:
+        first, second = first.to(grid.dtype).contiguous(), second.to(grid.dtype).contiguous()
+        ctx.save_for_backward(grid, first, bias, second)
+        hidden = grid.new_empty(*grid.shape[:3], first.shape[0])
+        count, _, programs, constants = _plan('forward', grid, first)
+        launch('mlp.forward', programs, grid, first, bias, hidden, count, **constants)
+        return F.linear(hidden, second)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        grid, first, bias, second = ctx.saved_tensors
+        count, bands, programs, constants = _plan('backward', grid, first)
+        hidden, d_sums = (grid.new_empty(*grid.shape[:3], first.shape[0]) for _ in range(2))
+        d_bias = bias.new_empty(bands, first.shape[0], dtype=torch.float32)
+        tensors = (grid, first, bias, hidden, second, gradient.contiguous(), d_sums, d_bias)
+        launch('mlp.backward', programs, *tensors, count, **constants)
+        return d_sums @ first, weight_gradient(d_sums, grid), d_bias.sum(0), weight_gradient(gradient, hidden)
+
+
+def _plan(name: str, grid: Tensor, first: Tensor) -> tuple[int, int, int, dict[str, int]]:
+    """The numbers of tokens, of their bands and of programs, and the kernel's constants."""
+    wide, channels = first.shape
+    constants, count = _constants(name, grid.dtype, channels, wide), grid.numel() // channels
+    bands = -(-count // constants['ROWS'])
+    return count, bands, bands * -(-wide // constants['COLUMNS']), constants
+
+
+@cache
+def _constants(name: str, dtype: torch.dtype, channels: int, wide: int) -> dict[str, int]:
+    narrow = dtype.itemsize == 2
+    step = 64 if narrow and channels % 64 == 0 else 32
+    columns = 128 if narrow and name == 'forward' else 64
+    return dict(C=channels, WIDE=wide, ROWS=128, COLUMNS=columns, STEP=step, num_warps=8, num_stages=3 if narrow else 2)
