@@ -51,7 +51,9 @@ def compiled(request, monkeypatch, tmp_path):
     kernels, find = [], launch._kernel
 
     def compile_only(name):
-        return SimpleNamespace(run=lambda *x, **options: kernels.append(find(name).run(*x, **options | {'warmup': True})))
+        return SimpleNamespace(
+            run=lambda *x, **options: kernels.append(find(name).run(*x, **options | {'warmup': True}))
+        )
 
     monkeypatch.setattr(driver, '_active', stand_in)
     monkeypatch.setattr(launch, '_kernel', compile_only)
@@ -97,7 +99,9 @@ def test_the_heads_kernels_compile_once_for_all_sizes(compiled):
         pool_pyramid(pyramid, torch.zeros(count, 5), pooling).sum().backward()
         boxes.decode(torch.zeros(count, 4), torch.zeros(count, 4), [0.0] * 4, [1.0] * 4, 0.016, (count, count))
         for settings in (dict(type='nms'), dict(type='soft_nms')):
-            boxes.best_after_nms(torch.zeros(1, 2, count, 4), torch.zeros(1, 2, count), settings | dict(iou_threshold=0.5), count)
+            boxes.best_after_nms(
+                torch.zeros(1, 2, count, 4), torch.zeros(1, 2, count), settings | dict(iou_threshold=0.5), count
+            )
 
     kernels = compiled(work, 5)
     assert len(kernels) == 5 and compiled(work, 1) == compiled(work, 16) == kernels

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from random import Random
 from statistics import median
 from typing import Any
 
@@ -18,6 +17,9 @@ from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
 
 _PEERS = ('mmdet', 'timm', 'torchvision', 'transformers')
+# Steps by which the height and the width shrink under --vary. At 800x1344 they are 32 and 64 pixels.
+_SHRINKAGE = ((0, 0), (1, 1), (0, 2), (2, 0))
+_GPU_STEPS = 8  # in a row, so that the CPU can work ahead of the GPU
 
 
 def backbone(settings: Settings) -> Iterator[dict]:
@@ -26,7 +28,7 @@ def backbone(settings: Settings) -> Iterator[dict]:
         print(f'Not installed, so left out: {", ".join(missing)}')
     names = [OURS, *peers, *(f'{name} compiled' for name in peers if settings.compile)]
     for size in settings.sizes or [(800, 1216), (224, 224)]:
-        for backward in (False, True):
+        for backward in [True] if settings.backward else [False, True]:
             work = {name: partial(_work, name, size, backward, settings) for name in names}
             passes = 'forward and backward' if backward else 'inference'
             images = f'{settings.batch or 1} x {"up to " if settings.vary else ""}{size[0]}x{size[1]}'
@@ -55,34 +57,41 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
     if variant == 'compiled':
         model.compile(dynamic=settings.vary)
 
-    def make_images(height: int, width: int, seed: int) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(seed)
-        return torch.randn(settings.batch or 1, 3, height, width, generator=generator).to(device)
+    generator, (height, width) = torch.Generator().manual_seed(0), size
+    sizes = [(height - height // 25 * a, width - width // 21 * b) for a, b in _SHRINKAGE] if settings.vary else [size]
+    batches = [torch.randn(settings.batch or 1, 3, *sides, generator=generator).to(device) for sides in sizes]
+    batches *= _GPU_STEPS // len(batches) if device.type == 'cuda' else 1
 
-    def prepare(number: int) -> torch.Tensor:
-        if device.type == 'cuda':
-            run(make_images(*size, 0))  # takes back the memory that `finish` gave up, outside the timed part
+    def step(images: torch.Tensor) -> list[torch.Tensor]:
         model.zero_grad()
-        choose = Random(number)
-        height, width = (side - 32 * choose.randint(0, side // 160 if settings.vary else 0) for side in size)
-        return make_images(height, width, number + 1)
-
-    def run(images: torch.Tensor) -> Any:
         with torch.set_grad_enabled(backward), autocast(device, settings.precision):
             output = model(images)
         features = [output] if torch.is_tensor(output) else getattr(output, 'feature_maps', output)
+        values = [level.detach() for level in features]
         if backward:
-            torch.stack([level.float().square().mean() for level in features]).sum().backward()
-        return features
+            torch.autograd.backward(features, values)  # the gradient of half their sum of squares
+        return values
 
-    def finish(features: Any) -> list | None:
+    def prepare(number: int) -> None:
+        if device.type == 'cuda':
+            for images in batches[: len(sizes)]:
+                step(images)  # takes back the memory that `finish` gave up, outside the timed part
+
+    def run(_: None) -> list[torch.Tensor]:
+        for images in batches[:-1]:
+            step(images)
+        return step(batches[-1])
+
+    def finish(features: list[torch.Tensor]) -> list | None:
         model.zero_grad()
         torch.cuda.empty_cache()  # One GPU cannot hold the caches of all the contenders.
         # The other three differ from the official arithmetic at the edges of a map, so only their time is compared.
         compared = digest and library in (OURS, 'mmdet')
-        return [level.detach().float().cpu().numpy() for level in features] if compared else None
+        return [level[:1].float().cpu().numpy() for level in features] if compared else None
 
-    return Work(run, prepare, finish)
+    if variant == 'compiled':
+        finish(step(batches[0]))  # Here all the contenders compile at the same time.
+    return Work(run, prepare, finish, len(batches))
 
 
 def _build(library: str, size: tuple[int, int], settings: Settings) -> nn.Module:

@@ -1,11 +1,13 @@
 """Running contenders in turn on the same inputs, each in a process of its own so that its peak memory is its own."""
 
+import gc
 import resource
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from io import StringIO
 from multiprocessing import get_context
@@ -38,6 +40,8 @@ class Settings:
     window: int = 7
     vary: bool = False
     compile: bool = False
+    backward: bool = False
+    steps: int = 40
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Work:
     run: Callable[[Any], Any]
     prepare: Callable[[int], Any] = lambda number: None
     digest: Callable[[Any], Any] = lambda output: None
+    steps: int = 1  # that `run` takes. The time is given for one.
+    seconds: Callable[[Any], float] | None = None  # from the output, where `run` times only a part of itself
 
 
 @dataclass
@@ -64,6 +70,26 @@ def relative_error(ours: list, theirs: list) -> str:
     return f'{error:.0e} relative'
 
 
+_kept: list[dict[str, ProcessPoolExecutor]] = []
+
+
+@contextmanager
+def _processes() -> Iterator[dict[str, ProcessPoolExecutor]]:
+    with ExitStack() as stack:
+        yield defaultdict(lambda: stack.enter_context(ProcessPoolExecutor(1, get_context('spawn'))))
+
+
+@contextmanager
+def keeping_processes() -> Iterator[None]:
+    """Give each contender one process for all its contests. On a GPU the peak of memory can be counted afresh."""
+    with _processes() as processes:
+        _kept.append(processes)
+        try:
+            yield
+        finally:
+            _kept.clear()
+
+
 def contest(
     title: str,
     contenders: Mapping[str, Callable[[], Work]],
@@ -75,7 +101,9 @@ def contest(
     entries = {name: Entry() for name in contenders}
     digests: dict[str, list] = {name: [] for name in contenders}
     with ExitStack() as stack:
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, get_context('spawn'))) for name in contenders}
+        processes = _kept[0] if _kept else stack.enter_context(_processes())
+        pools = {name: processes[name] for name in contenders}
+        stack.callback(lambda: [pool.submit(_clear).result() for pool in pools.values() if _kept])
         for ready in [pools[name].submit(_set_up, make) for name, make in contenders.items()]:
             ready.result()
         for number in range(-warm_up, rounds):
@@ -99,7 +127,7 @@ def _print(title: str, entries: Mapping[str, Entry]) -> None:
 
     print(f'\n{title}\n  {"":23}{"seconds":28}{"time / ours":24}{"peak GB":9}agreement')
     for name, entry in entries.items():
-        times, ratios = spread(entry.seconds, '.3f'), spread(entry.ratios, '.2f')
+        times, ratios = spread(entry.seconds, '.3g'), spread(entry.ratios, '.2f')
         print(f'  {name:23}{times:28}{ratios:24}{entry.peak_gb:<9.2f}{entry.agreement}', flush=True)
 
 
@@ -112,17 +140,26 @@ def _set_up(make: Callable[[], Work]) -> None:
         _work.append(make())
 
 
+def _clear() -> None:
+    _work.clear()
+    gc.collect()
+    torch.backends.cudnn.benchmark = False
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 def _run_round(number: int) -> tuple[float, float, Any]:
-    (work,), on_gpu = _work, torch.cuda.is_initialized()
+    (work,) = _work
     with redirect_stdout(StringIO()):
         inputs = work.prepare(number)
-        started = _clock(on_gpu)
+        started = clock()
         output = work.run(inputs)
-        seconds = _clock(on_gpu) - started
-        peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_resident_bytes()
+        seconds = work.seconds(output) if work.seconds else clock() - started
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else _peak_resident_bytes()
         digest = work.digest(output)
     _wait_until_idle()
-    return seconds, peak / 1e9, digest
+    return seconds / work.steps, peak / 1e9, digest
 
 
 def _wait_until_idle() -> None:
@@ -134,8 +171,8 @@ def _wait_until_idle() -> None:
             return
 
 
-def _clock(on_gpu: bool) -> float:
-    if on_gpu:
+def clock() -> float:
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 

@@ -3,6 +3,7 @@
 from swin_dense import backbone
 from swin_dense.det import (
     box_heads,
+    cascade,
     dataset,
     global_attention,
     heads,
@@ -16,6 +17,7 @@ from swin_dense.det import (
 __all__ = [
     'backbone',
     'box_heads',
+    'cascade',
     'dataset',
     'global_attention',
     'heads',

@@ -27,6 +27,10 @@ class Objects(NamedTuple):
         boxes = padded(images)
         return cls(boxes, first_places([len(image) for image in images], boxes))
 
+    def places(self) -> Tensor:
+        """Their matches with themselves."""
+        return torch.where(self.real, torch.arange(self.real.shape[1], device=self.real.device), IGNORED)
+
     def matched(self, matches: Tensor) -> Tensor:
         return pick(self.boxes, matches.clamp(min=0))
 

@@ -28,7 +28,11 @@ from swin_dense.ops.winograd import winograd
 _FEWEST_VALUES = 2**22
 
 
-class _BatchedBoxes(FastDecoding, FastLayers):
+class BatchedBoxes(FastDecoding, FastLayers):
+    def is_usual(self: Any) -> bool:
+        custom = self.custom_cls_channels or self.custom_activation or self.custom_accuracy
+        return isinstance(self.bbox_coder, FastCoder) and self.with_cls and self.with_reg and not custom
+
     def predict_by_feat(
         self: Any,
         rois: Sequence[Tensor],
@@ -40,10 +44,8 @@ class _BatchedBoxes(FastDecoding, FastLayers):
     ) -> list[InstanceData]:
         """On a GPU, decode and suppress the boxes of all images and classes at once."""
         cfg, counts = rcnn_test_cfg, [len(image) for image in rois]
-        usual = (
-            isinstance(self.bbox_coder, FastCoder) and self.with_cls and self.with_reg and not self.custom_cls_channels
-        )
-        if not (usual and cfg and cfg.max_per_img > 0 and covers_nms(cfg.nms, max(counts)) and runs_kernels(rois[0])):
+        usual = self.is_usual() and runs_kernels(rois[0])
+        if not (usual and cfg and cfg.max_per_img > 0 and covers_nms(cfg.nms, max(counts))):
             return super().predict_by_feat(rois, cls_scores, bbox_preds, batch_img_metas, cfg, rescale)  # type: ignore[misc]
         priors, logits, deltas = (padded(images).detach().float() for images in (rois, cls_scores, bbox_preds))
         deltas = deltas.unflatten(2, (-1, 4)).transpose(1, 2)  # (B, classes or 1, N, 4)
@@ -59,7 +61,7 @@ class _BatchedBoxes(FastDecoding, FastLayers):
 
 
 @MODELS.register_module()
-class FastConvFCBBoxHead(_BatchedBoxes, models.ConvFCBBoxHead):
+class FastConvFCBBoxHead(BatchedBoxes, models.ConvFCBBoxHead):
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """In training, keep one map for each convolution instead of two, by normalising again in the backward pass."""
         if not (torch.is_grad_enabled() and is_cpu_float32(maps) and self._is_chain_of_batch_norms(maps)):
@@ -99,5 +101,5 @@ def _norm_and_relu(norm: _BatchNorm, grid: Tensor, weight: Tensor, bias: Tensor)
 
 
 @MODELS.register_module()
-class FastShared2FCBBoxHead(_BatchedBoxes, models.Shared2FCBBoxHead):
+class FastShared2FCBBoxHead(BatchedBoxes, models.Shared2FCBBoxHead):
     pass

@@ -67,6 +67,8 @@ def _identity(meta: dict[str, Any]) -> dict[str, Any]:
     for section in sections(config['model']):
         for key in ('with_cp', 'attention', 'pretrained', 'test_cfg'):
             section.pop(key, None)
+        if 'type' in section:
+            section['type'] = section['type'].removeprefix('Fast')  # the same model, only quicker
     return {
         'the total batch size': config['auto_scale_lr']['base_batch_size'],
         'the seed': config['randomness']['seed'],

@@ -69,7 +69,10 @@ class EvaluationLoop(BaseLoop):
         share = list(range(rank, len(job.dataset), processes))
         batches = [share[start : start + job.batch_size] for start in range(0, len(share), job.batch_size)]
         records = []
-        with closing(load(job.dataset, batches, job.workers)) as loader, progress_bar('evaluating', len(share)) as bar:
+        with (
+            closing(load(job.dataset, batches, job.workers, device)) as loader,
+            progress_bar('evaluating', len(share)) as bar,
+        ):
             for number, (indices, batch) in enumerate(zip(batches, loader, strict=True)):
                 self.runner.call_hook(f'before_{self.stage}_iter', batch_idx=number, data_batch=batch)
                 with autocast(device, job.precision):

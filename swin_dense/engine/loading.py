@@ -36,12 +36,16 @@ def training_batches(
         skipped = 0
 
 
-def load(dataset: FolderDataset, batches: Iterable[list], workers: int) -> Generator[dict, None, None]:
+def load(
+    dataset: FolderDataset, batches: Iterable[list], workers: int, device: torch.device
+) -> Generator[dict, None, None]:
     """Collated batches. Close the generator to stop the workers."""
     loader: DataLoader = DataLoader(
         dataset,
         batch_sampler=batches,
         num_workers=workers,
+        # Its thread also takes the batches from the workers, which would cost a step on a GPU several milliseconds.
+        pin_memory=workers > 0 and device.type == 'cuda',
         collate_fn=_collate,
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # leaves the global random state alone

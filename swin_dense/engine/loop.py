@@ -74,7 +74,7 @@ class TrainingLoop(BaseLoop):
         tensorboard = self.work_dir / 'tensorboard' if config.get('tensorboard') else None
         with (
             closing(Progress(self.history, self.iter, self.max_iters, tensorboard)) as self.progress,
-            closing(load(job.dataset, order, config.train_dataloader.num_workers)) as batches,
+            closing(load(job.dataset, order, config.train_dataloader.num_workers, self.stepper.device)) as batches,
         ):
             if pending or self.iter == self.max_iters:
                 self._validate()

@@ -62,16 +62,18 @@ class Stepper:
         )
         self.module: Any = getattr(model, 'module', model)
         self.device = next(model.parameters()).device
+        # Walking the model takes a millisecond, which a step on a GPU would notice.
+        self.parameters = list(model.parameters())
+        self.statistics = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == 'fp16')
         self.failures = 0  # steps in a row that were not finite
 
     def __call__(self, step: int, batches: Sequence[dict]) -> dict[str, float]:
         """Return this process's loss terms, or nothing if the step was skipped."""
-        statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        before = [buffer.clone() for buffer in statistics]
+        before = [buffer.clone() for buffer in self.statistics]
         terms = [self._backward(step, index, batch) for index, batch in enumerate(batches)]
         self.scaler.unscale_(self.optim_wrapper.optimizer)
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         losses = torch.stack([torch.stack(list(part.values())) for part in terms])
         checks = torch.stack([losses.sum(), torch.nn.utils.get_total_norm(gradients)])
         all_reduce(checks)
@@ -84,7 +86,7 @@ class Stepper:
             logged = dict(zip(terms[0], losses.mean(0).tolist(), strict=True))
         else:
             # The forward pass has already moved the batch norms' running statistics.
-            for buffer, value in zip(statistics, before, strict=True):
+            for buffer, value in zip(self.statistics, before, strict=True):
                 buffer.copy_(value)
             # Finding its scale by overflowing is how fp16 normally works.
             if not (finite_loss and self.scaler.get_scale() > 1):

@@ -29,7 +29,9 @@ def test_assigns_as_mmdet_does(settings, seed):
         assert torch.equal(found[used], assigner.assign(InstanceData(priors=priors[used]), labelled).gt_inds - 1)
 
 
-@pytest.mark.parametrize(('objects', 'background', 'taken'), [(9, 20, (2, 6)), (1, 20, (1, 7)), (9, 3, (2, 3)), (0, 0, (0, 0))])
+@pytest.mark.parametrize(
+    ('objects', 'background', 'taken'), [(9, 20, (2, 6)), (1, 20, (1, 7)), (9, 3, (2, 3)), (0, 0, (0, 0))]
+)
 def test_samples_as_many_as_mmdet_and_all_equally_often(objects, background, taken):
     torch.manual_seed(0)
     matches = torch.tensor([*range(objects), *[BACKGROUND] * background, *[IGNORED] * 4]).expand(4000, -1)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from swin_dense.ops.attention import attend
 from swin_dense.gpu.operator import window_attention
+from swin_dense.ops.attention import attend
 from swin_dense.ops.windows import partition, region_mask, relative_position_index, shift_regions, unpartition
 from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights

@@ -34,7 +34,9 @@ def test_roi_align(device, half, strides, size, ratio, merge):
     count, side, channels = (3, 64, 5) if device == 'cpu' else (500, 700, 264)
     layer = dict(type='RoIAlign', output_size=size, sampling_ratio=ratio)
     with DefaultScope.overwrite_default_scope('mmdet'):
-        ours, stock = (kind(layer, channels, strides, side // 12) for kind in (FastSingleRoIExtractor, SingleRoIExtractor))
+        ours, stock = (
+            kind(layer, channels, strides, side // 12) for kind in (FastSingleRoIExtractor, SingleRoIExtractor)
+        )
     torch.manual_seed(0)
     pyramid = [torch.randn(2, channels, side // s, side // s + 1).to(half).float().to(device) for s in strides]
     pyramid = [maps.requires_grad_() for maps in pyramid]
@@ -104,9 +106,13 @@ def test_pasting(device, monkeypatch, threshold):
 
 def test_mask_targets(device):
     rng = np.random.default_rng(0)
-    crops = [(rng.random(size) > 0.3, left, top) for size, left, top in [((9, 20), 0, 0), ((0, 0), 0, 0), ((25, 9), 31, 5)]]
+    crops = [
+        (rng.random(size) > 0.3, left, top) for size, left, top in [((9, 20), 0, 0), ((0, 0), 0, 0), ((25, 9), 31, 5)]
+    ]
     lazy = LazyMasks(crops, np.arange(30), np.arange(40)).resize((47, 61)).flip().pad((64, 64))
     boxes, objects = random_boxes(30, 64), torch.arange(30) % 3
     expected = lazy.crop_and_resize(boxes.clamp(0, 64).numpy(), (28, 28), objects.numpy()).masks
-    assert (lazy.targets(boxes.to(device), objects.to(device), 28).cpu().numpy() != expected).sum() <= 3 < expected.sum()
+    assert (
+        (lazy.targets(boxes.to(device), objects.to(device), 28).cpu().numpy() != expected).sum() <= 3 < expected.sum()
+    )
     assert lazy[[]].targets(boxes[:0].to(device), objects[:0].to(device), 28).shape == (0, 28, 28)

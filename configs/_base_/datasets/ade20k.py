@@ -2,7 +2,7 @@
 data = dict(root='data/ade/ADEChallengeData2016')
 train_dataloader = dict(
     batch_size=2,
-    num_workers=2,
+    num_workers=4,
     dataset=dict(
         type='SemanticFolder',
         pipeline=[
