@@ -11,9 +11,10 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from swin_dense.gpu.fold import fold
 from swin_dense.gpu.launch import runs_kernels
 from swin_dense.ops.conv import convolve
-from swin_dense.ops.linear import is_cpu_float32, linear
+from swin_dense.ops.linear import computing_dtype, is_cpu_float32, linear
 
 
 def has_fast_path(x: Tensor) -> bool:
@@ -47,6 +48,8 @@ class FastConvModule(ConvModule):
             return None
         if norm.running_var is None or norm.running_mean is None:
             return None
+        if runs_kernels(weight) and not torch.is_grad_enabled():
+            return fold(weight, bias, norm, computing_dtype(weight))
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
         offset = -norm.running_mean if bias is None else bias - norm.running_mean
         return weight * scale[:, None, None, None], norm.bias + offset * scale

@@ -13,6 +13,8 @@ import torch
 
 from swin_dense.errors import UserError
 from swin_dense.gpu import boxes, launch
+from swin_dense.gpu.fold import fold
+from swin_dense.gpu.labels import label_image, taps_of
 from swin_dense.gpu.operator import window_attention
 from swin_dense.gpu.roi_align import Pooling, pool_pyramid
 from swin_dense.swin import model
@@ -103,8 +105,11 @@ def test_the_heads_kernels_compile_once_for_all_sizes(compiled):
                 torch.zeros(1, 2, count, 4), torch.zeros(1, 2, count), settings | dict(iou_threshold=0.5), count
             )
 
+        fold(torch.zeros(2, count, 3, 3), None, torch.nn.BatchNorm2d(2), torch.bfloat16)
+        label_image(torch.zeros(count, count, 150), taps_of(torch.eye(count)), taps_of(torch.eye(count)))
+
     kernels = compiled(work, 5)
-    assert len(kernels) == 5 and compiled(work, 1) == compiled(work, 16) == kernels
+    assert len(kernels) == 7 and compiled(work, 1) == compiled(work, 16) == kernels
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ class FastCascadeRoIHead(CascadeRoIHead):
             return super().loss(x, rpn_results_list, batch_data_samples)
         objects, classes = Objects.of([image.bboxes for image in images]), padded([image.labels for image in images])
         boxes = padded([proposals.bboxes for proposals in rpn_results_list])
-        allowed, losses = first_places(counts, boxes), {}
+        allowed = first_places(counts, boxes)
+        losses: dict[str, Tensor] = {}
         for stage, weight in enumerate(self.stage_loss_weights):
             matches = assign(self.bbox_assigner[stage], objects, boxes, allowed)
             # The labelled boxes are candidates too, but do not pass on to the next stage.

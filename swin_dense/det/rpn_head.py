@@ -1,7 +1,7 @@
 """The region proposal network, whose loss reads only a few hundred of its positions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmdet.models import CrossEntropyLoss, RPNHead
@@ -40,7 +40,7 @@ class FastRPNHead(FastDecoding, FastLayers, RPNHead):
             # Tensor cores want a multiple of 8 channels.
             dtype, spare = computing_dtype(pyramid[0]), -end % 8
             weight, bias = F.pad(weight, (0, 0, 0, spare)).to(dtype), F.pad(bias, (0, spare)).to(dtype)
-            kernel, offset = conv.weight.to(dtype, memory_format=torch.channels_last), conv.bias.to(dtype)
+            kernel, offset = conv.weight.to(dtype, memory_format=torch.channels_last), cast(Tensor, conv.bias).to(dtype)
             hidden = (convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1) for maps in pyramid)
             grids = [F.linear(grid, weight, bias).float() for grid in hidden]
         else:

@@ -1,6 +1,7 @@
 """Segmentors that go from coarse logits to labels without full-size logits."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.model import BaseTTAModel
@@ -10,6 +11,8 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
+from swin_dense.gpu.labels import Taps, label_image, taps_of
+from swin_dense.gpu.launch import runs_kernels
 from swin_dense.ops.logits import CoarseLogits, label_map
 from swin_dense.ops.resample import resize_matrix, resize_rows
 
@@ -21,8 +24,12 @@ class FastEncoderDecoder(EncoderDecoder):
     def predict(self, inputs: Tensor, data_samples: list[SegDataSample] | None = None) -> list[SegDataSample]:
         if data_samples is None or self.out_channels == 1:
             return super().predict(inputs, data_samples)
-        for sample, logits in zip(data_samples, coarse_logits(self, inputs, data_samples), strict=True):
-            sample.pred_sem_seg = PixelData(data=label_map([logits])[None])
+        for sample, grid, axes in zip(data_samples, *_logits_and_axes(self, inputs, data_samples), strict=True):
+            if runs_kernels(grid) and all(axis.coarse <= axis.length for axis in axes):
+                labels = label_image(grid, *map(_taps, axes))
+            else:
+                labels = label_map([CoarseLogits(grid, *map(_matrix, axes))])
+            sample.pred_sem_seg = PixelData(data=labels[None])
         return data_samples
 
 
@@ -42,21 +49,49 @@ class SemanticTTA(BaseTTAModel):
         return [SegDataSample(pred_sem_seg=PixelData(data=label_map(views)[None])) for views in data_samples_list]
 
 
-def coarse_logits(model: Any, inputs: Tensor, samples: list[SegDataSample]) -> list[CoarseLogits]:
-    """mmseg resizes logits to the input, cuts off padding, undoes a flip and resizes to the image. So do these."""
+class _Axis(NamedTuple):
+    """mmseg resizes logits to the input, cuts off padding, undoes a flip and resizes to the image."""
+
+    coarse: int
+    length: int
+    padding: tuple[int, int]
+    flipped: bool
+    original: int
+    align_corners: bool
+    device: torch.device
+
+
+def _matrix(axis: _Axis) -> Tensor:
+    before, after = axis.padding
+    matrix = resize_matrix(axis.coarse, axis.length, axis.align_corners, axis.device)[before : axis.length - after]
+    return resize_rows(matrix.flip(0) if axis.flipped else matrix, axis.original, axis.align_corners)
+
+
+@lru_cache(maxsize=1024)
+def _taps(axis: _Axis) -> Taps:
+    return taps_of(_matrix(axis))
+
+
+def _logits_and_axes(model: Any, inputs: Tensor, samples: list[SegDataSample]) -> tuple[Tensor, list[list[_Axis]]]:
+    """(B, h, w, classes) logits, and the way from each image's rows and columns to those of its file."""
     if model.test_cfg.get('mode', 'whole') == 'whole':
         logits = model.decode_head(model.extract_feat(inputs))
     else:
         logits = model.inference(inputs, [sample.metainfo for sample in samples])
-    results = []
-    for grid, sample in zip(logits.float().permute(0, 2, 3, 1), samples, strict=True):
+    images = []
+    for sample in samples:
         left, right, top, bottom = sample.get('img_padding_size', sample.get('padding_size', (0, 0, 0, 0)))
-        matrices = []
-        for axis, (before, after, flip) in enumerate([(top, bottom, 'vertical'), (left, right, 'horizontal')]):
-            length = inputs.shape[2 + axis]
-            matrix = resize_matrix(grid.shape[axis], length, model.align_corners, grid.device)[before : length - after]
-            if sample.get('flip') and sample.flip_direction in (flip, 'diagonal'):
-                matrix = matrix.flip(0)
-            matrices.append(resize_rows(matrix, sample.ori_shape[axis], model.align_corners))
-        results.append(CoarseLogits(grid, *matrices))
-    return results
+        flips = [
+            bool(sample.get('flip')) and sample.flip_direction in (way, 'diagonal')
+            for way in ('vertical', 'horizontal')
+        ]
+        axes = zip(
+            logits.shape[2:], inputs.shape[2:], [(top, bottom), (left, right)], flips, sample.ori_shape, strict=False
+        )
+        images.append([_Axis(*axis, model.align_corners, logits.device) for axis in axes])
+    return logits.float().permute(0, 2, 3, 1), images
+
+
+def coarse_logits(model: Any, inputs: Tensor, samples: list[SegDataSample]) -> list[CoarseLogits]:
+    images = zip(*_logits_and_axes(model, inputs, samples), strict=True)
+    return [CoarseLogits(grid, *map(_matrix, axes)) for grid, axes in images]

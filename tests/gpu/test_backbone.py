@@ -202,6 +202,20 @@ def test_runs_repeat_exactly(gpu, large):
     assert all(map(torch.equal, first, second))
 
 
+def test_distributed_data_parallel(gpu, tmp_path):
+    """With NCCL and checkpointing. The second step would fail if the first had left a gradient unannounced."""
+    images = torch.randn(2, 3, 19, 10, device=gpu)
+    fused, plain = (one_stage(gpu, attention=way, with_cp=True, drop_path_rate=0) for way in ('triton', 'torch'))
+    torch.distributed.init_process_group('nccl', f'file://{tmp_path}/group', world_size=1, rank=0)
+    try:
+        for model in [torch.nn.parallel.DistributedDataParallel(fused), plain] * 2:
+            model(images)[0].sin().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad)
+
+
 def test_offsets_beyond_32_bits(gpu):
     if torch.cuda.mem_get_info()[0] < 16e9:
         pytest.skip('needs 16 GB of free GPU memory')

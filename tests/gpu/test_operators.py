@@ -14,10 +14,13 @@ from swin_dense.det.masks import LazyMasks
 from swin_dense.det.roi_extractor import FastSingleRoIExtractor
 from swin_dense.gpu import masks
 from swin_dense.gpu.boxes import best_after_nms
+from swin_dense.gpu.fold import fold
+from swin_dense.gpu.labels import label_image, taps_of
 from swin_dense.ops.paste import paste
+from swin_dense.ops.resample import resize_matrix, resize_rows
 from swin_dense.result import Result
 from swin_dense.rle import encode_crop
-from tests.helpers import assert_near, gradients
+from tests.helpers import assert_near, gradients, randomise
 
 
 def random_boxes(count, side, seed=0):
@@ -116,3 +119,22 @@ def test_mask_targets(device):
         (lazy.targets(boxes.to(device), objects.to(device), 28).cpu().numpy() != expected).sum() <= 3 < expected.sum()
     )
     assert lazy[[]].targets(boxes[:0].to(device), objects[:0].to(device), 28).shape == (0, 28, 28)
+
+
+@pytest.mark.parametrize(('coarse', 'length', 'size'), [((3, 2), (11, 8), (9, 37)), ((9, 20), (9, 77), (4, 5))])
+@pytest.mark.parametrize('classes', [2, 150])
+def test_labels(device, classes, coarse, length, size):
+    logits = torch.randn(1, classes, *coarse, generator=torch.Generator().manual_seed(0)).to(device) - 9
+    logits[:, -1] = logits[:, 0]  # The first of equals wins.
+    expected = F.interpolate(F.interpolate(logits, length, mode='bilinear'), size, mode='bilinear')[0].argmax(0)
+    axes = [resize_rows(resize_matrix(a, b, device=device), c) for a, b, c in zip(coarse, length, size, strict=True)]
+    assert torch.equal(label_image(logits[0].permute(1, 2, 0), *map(taps_of, axes)), expected.int())
+
+
+@pytest.mark.parametrize(('side', 'bias'), [(3, False), (1, True)])
+@torch.no_grad()
+def test_folding(device, side, bias):
+    block = randomise(torch.nn.Sequential(torch.nn.Conv2d(300, 5, side, bias=bias), torch.nn.BatchNorm2d(5)))
+    conv, norm = block.to(device).eval()
+    maps = torch.randn(1, 300, 4, 5, device=device)
+    assert_near(F.conv2d(maps, *fold(conv.weight, conv.bias, norm, torch.float32)), block(maps))
