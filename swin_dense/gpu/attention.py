@@ -26,14 +26,17 @@ def attention_obstacle(device: torch.device, dtype: torch.dtype, window_size: in
 
 def attend(qkv: Tensor, bias: Tensor, table: Tensor, size: int, shift: int) -> tuple[Tensor, Tensor]:
     """The output and the softmaxes' denominators. All are contiguous, and `table` has a row for each head."""
-    output, log_sums = empty_outputs(qkv, len(table))
+    output, log_sums = empty_outputs(qkv, table.shape[0], size)
     _launch('forward', (qkv, bias, table, output, log_sums), size, shift)
     return output, log_sums
 
 
-def empty_outputs(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def empty_outputs(qkv: Tensor, heads: int, size: int) -> tuple[Tensor, Tensor]:
     *grid, channels = qkv.shape
-    return qkv.new_empty(*grid, channels // 3), qkv.new_empty(*grid, heads, dtype=torch.float32)
+    count, _, tiles, constants = _plan('forward', qkv, heads, size)
+    return qkv.new_empty(*grid, channels // 3), qkv.new_empty(
+        count, heads, tiles * constants['TILE'], dtype=torch.float32
+    )
 
 
 def attend_backward(
@@ -83,19 +86,19 @@ def _launch(name: str, tensors: tuple[Any, ...], size: int, shift: int) -> None:
 def _plan(name: str, qkv: Tensor, heads: int, size: int) -> tuple[int, int, int, dict[str, int]]:
     """The numbers of windows, of their groups and of tiles in each, and the kernel's constants."""
     batch, height, width, channels = qkv.shape
-    constants = _constants(name, qkv.dtype, channels // (3 * heads), size)
-    count = batch * -(-height // size) * -(-width // size)
-    return count, -(-count // constants['WINDOWS']), -(-(size**2) // constants['TILE']), constants
+    constants = _constants(name, qkv.dtype, int(channels) // (3 * int(heads)), size)
+    count = batch * ((height + size - 1) // size) * ((width + size - 1) // size)
+    return count, -(-count // constants['WINDOWS']), constants['TILES'], constants
 
 
 @cache
 def _constants(name: str, dtype: torch.dtype, depth: int, size: int) -> dict[str, int]:
-    """All that a kernel is compiled for. The two backward kernels must agree in TILE and WINDOWS."""
-    lanes, slots = (max(power_of_two(n), 16) for n in (depth, size**2))
-    roomy = lanes * dtype.itemsize <= 64
-    tile, step = (slots, slots) if slots <= (64 if roomy else 32) else (64, 32 if roomy else 16)
-    if slots == 64 and not roomy:
-        tile = 32
-    windows = (4 if name == 'forward' else 8) if step == slots else (1 if name == 'forward' else 4)
-    shapes = dict(DEPTH=depth, LANES=lanes, SIZE=size, TILE=tile, STEP=step, WINDOWS=windows)
-    return shapes | dict(num_warps=4, num_stages=2 if roomy else 1)
+    """All that a kernel is compiled for. The three must agree in TILE, and the two backward ones in WINDOWS."""
+    lanes, pitch = max(power_of_two(depth), 16), power_of_two(size)
+    slots, roomy = max(pitch**2, 16), lanes * dtype.itemsize <= 64
+    if slots <= (64 if roomy else 16):
+        tile, step, windows = slots, slots, 4 if name == 'forward' else 8
+    else:
+        tile, step, windows = min(slots // 2, 64), 32 if roomy else 16, 1 if name == 'forward' else 4
+    shapes = dict(DEPTH=depth, LANES=lanes, SIZE=size, PITCH=pitch, TILES=-(-size * pitch // tile), TILE=tile)
+    return shapes | dict(STEP=step, WINDOWS=windows, num_warps=4, num_stages=2 if roomy else 1)

@@ -1,4 +1,8 @@
-"""A block's MLP with GELU inside its first product. The backward pass computes the wide layer again."""
+"""A block's MLP with its bias, GELU and their gradients in one kernel each way.
+
+In the narrow stages memory is the limit, so the kernels also multiply, and the backward pass computes the wide layer
+again. In the wide ones cuBLAS multiplies faster.
+"""
 
 from functools import cache
 from typing import Any
@@ -9,6 +13,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from swin_dense.gpu.launch import launch
+
+_WIDEST_FUSED = 256
 
 
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
@@ -23,20 +29,25 @@ class MlpBranch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grid: Tensor, first: Tensor, bias: Tensor, second: Tensor) -> Tensor:
         first, second = first.to(grid.dtype).contiguous(), second.to(grid.dtype).contiguous()
-        ctx.save_for_backward(grid, first, bias, second)
         hidden = grid.new_empty(*grid.shape[:3], first.shape[0])
         count, _, programs, constants = _plan('forward', grid, first)
-        launch('mlp.forward', programs, grid, first, bias, hidden, count, **constants)
+        x = grid if constants['STEP'] else F.linear(grid, first)
+        ctx.save_for_backward(grid, x, first, bias, second)
+        launch('mlp.forward', programs, x, first, bias, hidden, count, **constants)
         return F.linear(hidden, second)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        grid, first, bias, second = ctx.saved_tensors
+        grid, x, first, bias, second = ctx.saved_tensors
         count, bands, programs, constants = _plan('backward', grid, first)
-        hidden, d_sums = (grid.new_empty(*grid.shape[:3], first.shape[0]) for _ in range(2))
+        hidden = grid.new_empty(*grid.shape[:3], first.shape[0])
+        if constants['STEP']:
+            d_output, d_sums = gradient.contiguous(), torch.empty_like(hidden)
+        else:
+            d_output = d_sums = gradient @ second
         d_bias = bias.new_empty(bands, first.shape[0], dtype=torch.float32)
-        tensors = (grid, first, bias, hidden, second, gradient.contiguous(), d_sums, d_bias)
+        tensors = (x, first, bias, hidden, second, d_output, d_sums, d_bias)
         launch('mlp.backward', programs, *tensors, count, **constants)
         return d_sums @ first, weight_gradient(d_sums, grid), d_bias.sum(0), weight_gradient(gradient, hidden)
 
@@ -51,7 +62,8 @@ def _plan(name: str, grid: Tensor, first: Tensor) -> tuple[int, int, int, dict[s
 
 @cache
 def _constants(name: str, dtype: torch.dtype, channels: int, wide: int) -> dict[str, int]:
-    narrow = dtype.itemsize == 2
-    step = 64 if narrow and channels % 64 == 0 else 32
-    columns = 128 if narrow and name == 'forward' else 64
-    return dict(C=channels, WIDE=wide, ROWS=128, COLUMNS=columns, STEP=step, num_warps=8, num_stages=3 if narrow else 2)
+    if dtype.itemsize > 2 or channels > _WIDEST_FUSED:
+        rows, columns, step = 8 if name == 'forward' else 32, 256 if name == 'forward' else 128, 0
+    else:
+        rows, columns, step = 128 if name == 'forward' else 64, 64, 32 if channels % 64 else 64
+    return dict(C=channels, WIDE=wide, ROWS=rows, COLUMNS=columns, STEP=step, num_warps=4, num_stages=3)

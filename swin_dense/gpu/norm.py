@@ -37,8 +37,11 @@ class _AddNorm(torch.autograd.Function):
         grid, constants = grid.contiguous(), _constants(channels)
         total = grid if branch is None else torch.empty_like(grid)
         normed = None if gain is None else torch.empty_like(grid, dtype=dtype)
-        ctx.numbers = batch * height * width, height * width, eps
-        ctx.tiles, ctx.branch_dtype = -(-ctx.numbers[0] // constants['ROWS']), None if branch is None else branch.dtype
+        ctx.tiles, ctx.branch_dtype = (
+            batch * -(-height * width // constants['ROWS']),
+            None if branch is None else branch.dtype,
+        )
+        ctx.numbers = ctx.tiles, height * width, eps
         tensors = (grid, branch, offset, survival, gain, bias, total, normed)
         launch('norm.forward', ctx.tiles, *tensors, *ctx.numbers, **constants)
         ctx.save_for_backward(None if gain is None else total, survival, gain)

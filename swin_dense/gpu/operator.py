@@ -53,7 +53,7 @@ def _check(qkv: Tensor, bias: Tensor, table: Tensor, size: int, shift: int) -> N
 
 @_forward.register_fake
 def _empty_outputs(qkv: Tensor, bias: Tensor, table: Tensor, size: int, shift: int) -> tuple[Tensor, Tensor]:
-    return empty_outputs(qkv, table.shape[1])
+    return empty_outputs(qkv, table.shape[1], int(size))
 
 
 @_backward.register_fake

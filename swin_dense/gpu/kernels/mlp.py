@@ -1,6 +1,7 @@
 """GELU(x @ first.T + bias), for `count` tokens of C channels and a layer that is WIDE.
 
-A program makes ROWS x COLUMNS of the result, STEP channels at a time.
+A program makes ROWS x COLUMNS of the result, STEP channels at a time. With a STEP of 0 the caller has
+multiplied already, and passes the products in place of `x` and `d_output`.
 """
 
 import triton
@@ -24,13 +25,22 @@ def _product(
     C: tl.constexpr, WIDE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """A tile of (count, C) `left` times (C, WIDE) `right`, whose strides are DOWN and ACROSS."""
-    total, lanes = tl.full([rows.shape[0], columns.shape[1]], 0, tl.float32), tl.arange(0, STEP)
-    left, right = left + rows * C + lanes[None, :], right + lanes[:, None] * DOWN + columns * ACROSS
-    for first in range(0, C, STEP):
-        tokens = tl.load(left + first, (rows < count) & (lanes[None, :] < C - first), 0.0)
-        weights = tl.load(right + first * DOWN, (lanes[:, None] < C - first) & (columns < WIDE), 0.0)
-        total = dot(tokens, weights, total)
+    if STEP == 0:
+        total = tl.load(left + rows * WIDE + columns, (rows < count) & (columns < WIDE), 0.0).to(tl.float32)
+    else:
+        total, lanes = tl.full([rows.shape[0], columns.shape[1]], 0, tl.float32), tl.arange(0, STEP)
+        left, right = left + rows * C + lanes[None, :], right + lanes[:, None] * DOWN + columns * ACROSS
+        for first in range(0, C, STEP):
+            tokens = tl.load(left + first, (rows < count) & (lanes[None, :] < C - first), 0.0)
+            weights = tl.load(right + first * DOWN, (lanes[:, None] < C - first) & (columns < WIDE), 0.0)
+            total = dot(tokens, weights, total)
     return total
+
+
+@triton.jit
+def _sums(x, first, bias, rows, columns, count, C: tl.constexpr, WIDE: tl.constexpr, STEP: tl.constexpr):
+    lanes = tl.broadcast_to(columns, [rows.shape[0], columns.shape[1]]) if STEP == 0 else columns  # as in `norm`
+    return _product(x, first, rows, columns, count, 1, C, C, WIDE, STEP) + tl.load(bias + lanes, lanes < WIDE, 0.0)
 
 
 @triton.jit
@@ -50,7 +60,7 @@ def forward(
     C: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     _, rows, columns = _assignment(WIDE, ROWS, COLUMNS)
-    sums = _product(x, first, rows, columns, count, 1, C, C, WIDE, STEP) + tl.load(bias + columns, columns < WIDE, 0.0)
+    sums = _sums(x, first, bias, rows, columns, count, C, WIDE, STEP)
     tl.store(hidden + rows * WIDE + columns, sums * _normal(sums)[0], (rows < count) & (columns < WIDE))
 
 
@@ -62,7 +72,7 @@ def backward(
     """`hidden` once more, the gradient before GELU, and that gradient's sum over each band of rows."""
     band, rows, columns = _assignment(WIDE, ROWS, COLUMNS)
     places, inside = rows * WIDE + columns, (rows < count) & (columns < WIDE)
-    sums = _product(x, first, rows, columns, count, 1, C, C, WIDE, STEP) + tl.load(bias + columns, columns < WIDE, 0.0)
+    sums = _sums(x, first, bias, rows, columns, count, C, WIDE, STEP)
     share, density = _normal(sums)
     tl.store(hidden + places, sums * share, inside)
     slopes = (share + sums * density) * _product(d_output, second, rows, columns, count, WIDE, 1, C, WIDE, STEP)
