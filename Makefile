@@ -14,13 +14,15 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-GPU_BENCHMARK := $(BIN)/swin-dense benchmark backbone --device cuda --precision bf16 --batch 2 --sizes 800x1344 --vary
+GPU_BENCHMARK := $(BIN)/python tools/benchmark.py --device cuda --precision bf16
+BACKBONE := backbone --batch 2 --sizes 800x1344 --vary --backward --rounds 3
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
-	$(BIN)/pytest tests/gpu
-	$(GPU_BENCHMARK) --arch t
-	$(GPU_BENCHMARK) --arch l --window 12
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/gpu
+	$(GPU_BENCHMARK) $(BACKBONE) --arch l --window 12
+	$(GPU_BENCHMARK) $(BACKBONE) --arch t
+	$(GPU_BENCHMARK) batches throughput --rounds 3 --steps 30
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -41,6 +41,8 @@ class FastConvModule(ConvModule):
 
     def folded(self) -> tuple[Tensor, Tensor | None] | None:
         """The weight and bias of the convolution and the norm together, if they can be written as one."""
+        if not isinstance(self.conv, FastConv2d):  # an adapter has taken its place
+            return None
         weight, bias, norm = self.conv.weight, self.conv.bias, self.norm
         if norm is None:
             return weight, bias

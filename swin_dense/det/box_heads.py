@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from swin_dense.det.assignment import first_places, padded
-from swin_dense.det.coder import FastCoder, FastDecoding
+from swin_dense.det.coder import FastDecoding, FastDeltaXYWHBBoxCoder
 from swin_dense.det.proposals import clip
 from swin_dense.fast_layers import FastConvModule, FastLayers
 from swin_dense.gpu.boxes import best_after_nms, covers_nms
@@ -31,7 +31,7 @@ _FEWEST_VALUES = 2**22
 class BatchedBoxes(FastDecoding, FastLayers):
     def is_usual(self: Any) -> bool:
         custom = self.custom_cls_channels or self.custom_activation or self.custom_accuracy
-        return isinstance(self.bbox_coder, FastCoder) and self.with_cls and self.with_reg and not custom
+        return isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and self.with_cls and self.with_reg and not custom
 
     def predict_by_feat(
         self: Any,

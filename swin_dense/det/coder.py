@@ -9,7 +9,7 @@ from swin_dense.gpu.boxes import decode
 from swin_dense.gpu.launch import runs_kernels
 
 
-class FastCoder(DeltaXYWHBBoxCoder):
+class FastDeltaXYWHBBoxCoder(DeltaXYWHBBoxCoder):
     def decode(self, bboxes: Any, pred_bboxes: Tensor, max_shape: Any = None, wh_ratio_clip: float = 16 / 1000) -> Any:
         plain = isinstance(bboxes, Tensor) and bboxes.dtype == pred_bboxes.dtype == float32
         paired = plain and bboxes.shape == pred_bboxes.shape == (len(bboxes), 4)
@@ -27,4 +27,4 @@ class FastDecoding:
         super().__init__(*arguments, **options)
         coder = self.bbox_coder
         if type(coder) is DeltaXYWHBBoxCoder and coder.clip_border and not (coder.add_ctr_clamp or coder.use_box_type):
-            coder.__class__ = FastCoder
+            coder.__class__ = FastDeltaXYWHBBoxCoder

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from swin_dense.det.assignment import is_covered
-from swin_dense.det.coder import FastCoder, FastDecoding
+from swin_dense.det.coder import FastDecoding, FastDeltaXYWHBBoxCoder
 from swin_dense.det.proposals import proposal_losses, propose
 from swin_dense.fast_layers import FastConv2d, FastLayers
 from swin_dense.gpu.boxes import covers_nms
@@ -85,7 +85,7 @@ class FastRPNHead(FastDecoding, FastLayers, RPNHead):
 
     def _is_usual_on_gpu(self, scores: Tensor) -> bool:
         anchors = type(self.prior_generator) is AnchorGenerator and not self.prior_generator.use_box_type
-        usual = anchors and self.use_sigmoid_cls and isinstance(self.bbox_coder, FastCoder)
+        usual = anchors and self.use_sigmoid_cls and isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder)
         return usual and scores.dtype == torch.float32 and runs_kernels(scores)
 
     def _bbox_post_process(self, results: InstanceData, cfg: ConfigDict, **options: Any) -> InstanceData:

@@ -9,7 +9,7 @@ from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmengine import DefaultScope
 from torch.nn import functional as F
 
-from swin_dense.det.coder import FastCoder
+from swin_dense.det.coder import FastDeltaXYWHBBoxCoder
 from swin_dense.det.masks import LazyMasks
 from swin_dense.det.roi_extractor import FastSingleRoIExtractor
 from swin_dense.gpu import masks
@@ -68,7 +68,9 @@ def test_decoding(device, shape):
     deltas = torch.randn(300, 4, generator=torch.Generator().manual_seed(0)).to(device) * 10
     deltas[0, 0] = torch.nan
     settings = ((0.1, 0, 0, -0.1), (0.1, 0.1, 0.2, 0.3))
-    ours, stock = (kind(*settings).decode(priors, deltas, shape) for kind in (FastCoder, DeltaXYWHBBoxCoder))
+    ours, stock = (
+        kind(*settings).decode(priors, deltas, shape) for kind in (FastDeltaXYWHBBoxCoder, DeltaXYWHBBoxCoder)
+    )
     torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-3, equal_nan=True)
 
 

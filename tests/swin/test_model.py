@@ -96,3 +96,17 @@ def test_bfloat16_autocast_stays_close():
 def test_bad_arguments_are_named(bad):
     with pytest.raises(UserError, match=next(iter(bad))):
         SwinTransformer(**SMALL | bad)
+
+
+def test_hooks_and_adapters_are_never_passed_over():
+    class Adapted(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    images, outputs = torch.randn(1, 3, 20, 20), []
+    for attention in ('auto', 'torch'):
+        model = randomise(SwinTransformer(8, (1, 1), (1, 1), out_indices=[1], attention=attention)).eval()
+        model.layers[0].blocks[0].attn.qkv.__class__ = Adapted
+        model.layers[1].blocks[0].mlp.register_forward_hook(lambda layer, inputs, output: -output)
+        outputs.append(model(images)[0])
+    assert_near(*outputs)

@@ -1,9 +1,9 @@
 """Shifted-window attention. `ops.windows` defines the geometry.
 
 A window is SIZE rows of PITCH slots. PITCH is a power of two, so that finding a slot's row takes no division, and the
-slots past SIZE in a row are unused. The others hold a token of the (B, H, W) grid, or padding. A program owns TILE slots
-of one head in each of WINDOWS windows, and visits a whole window STEP slots at a time. DEPTH is the width of a head,
-and LANES is the power of two that holds it.
+slots past SIZE in a row are unused. The others hold a token of the (B, H, W) grid, or padding. A program owns TILE
+slots of one head in each of WINDOWS windows, and visits a whole window STEP slots at a time. DEPTH is the width of a
+head, and LANES is the power of two that holds it.
 
 `qkv` comes without its bias, so padding is zero. The keys' bias adds the same to every logit of a softmax and drops
 out, and the values' bias adds itself to the output. Logits are in bits, because a GPU's exponential is `exp2`.
@@ -151,7 +151,7 @@ def forward(
 
 @triton.jit
 def _sums(sums, group, head, heads, DEPTH: tl.constexpr, SIZE: tl.constexpr, TILES: tl.constexpr):
-    """This program's places in its group's sums: (heads, keys, queries) for the logits, then (tiles, 3C) for the bias."""
+    """Its places in its group's sums: (heads, keys, queries) for the logits, then (tiles, 3C) for the bias."""
     PAIRS: tl.constexpr = SIZE * SIZE * SIZE * SIZE
     sums += group.to(tl.int64) * heads * (PAIRS + TILES * 3 * DEPTH)
     return sums + head * PAIRS, sums + heads * PAIRS + (tl.program_id(0) % TILES * 3 * heads + head) * DEPTH
