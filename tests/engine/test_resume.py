@@ -97,6 +97,13 @@ def test_changes_are_refused_by_name_and_nothing_is_overwritten(tiny, trained, t
         assert (folder / name).read_bytes() == (trained['seg'] / name).read_bytes()
 
 
+def test_a_run_with_a_stock_head_resumes_with_the_fast_one(tiny, tmp_path):
+    train(work_dir=tmp_path, iters=1, cfg_options={'model.roi_head.type': 'CascadeRoIHead'}, **tiny['det'])
+    train(work_dir=tmp_path, iters=2, resume=True, **tiny['det'])
+    meta = read(tmp_path / 'last.pth')['meta']
+    assert (meta['step'], meta['config']['model']['roi_head']['type']) == (2, 'FastCascadeRoIHead')
+
+
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
     checkpoints.save({'weight': torch.ones(3)}, tmp_path / 'last.pth')
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
