@@ -17,8 +17,7 @@ from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
 
 _PEERS = ('mmdet', 'timm', 'torchvision', 'transformers')
-# Steps by which the height and the width shrink under --vary. At 800x1344 they are 32 and 64 pixels.
-_SHRINKAGE = ((0, 0), (1, 1), (0, 2), (2, 0))
+_CUTS = ((0, 0), (1, 2), (0, 4), (2, 0))  # from the height and the width under --vary, in 32 pixels
 _GPU_STEPS = 8  # in a row, so that the CPU can work ahead of the GPU
 
 
@@ -57,8 +56,8 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
     if variant == 'compiled':
         model.compile(dynamic=settings.vary)
 
-    generator, (height, width) = torch.Generator().manual_seed(0), size
-    sizes = [(height - height // 25 * a, width - width // 21 * b) for a, b in _SHRINKAGE] if settings.vary else [size]
+    generator, cuts = torch.Generator().manual_seed(0), _CUTS if settings.vary else _CUTS[:1]
+    sizes = [[side - 32 * min(count, side // 160) for side, count in zip(size, cut, strict=True)] for cut in cuts]
     batches = [torch.randn(settings.batch or 1, 3, *sides, generator=generator).to(device) for sides in sizes]
     batches *= _GPU_STEPS // len(batches) if device.type == 'cuda' else 1
 
