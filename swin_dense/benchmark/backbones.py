@@ -53,8 +53,8 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
     device, (library, _, variant) = torch.device(settings.device), name.partition(' ')
     model = _build(library, size, settings).to(device)
     model.train(backward)  # mmdet's returns None
-    if variant == 'compiled':
-        model.compile(dynamic=settings.vary)
+    # Through a function, because `Sequential.compile` would compile torchvision's layers one by one.
+    forward = torch.compile(lambda images: model(images), dynamic=settings.vary) if variant == 'compiled' else model
 
     generator, cuts = torch.Generator().manual_seed(0), _CUTS if settings.vary else _CUTS[:1]
     sizes = [[side - 32 * min(count, side // 160) for side, count in zip(size, cut, strict=True)] for cut in cuts]
@@ -64,7 +64,7 @@ def _work(name: str, size: tuple[int, int], backward: bool, settings: Settings, 
     def step(images: torch.Tensor) -> list[torch.Tensor]:
         model.zero_grad()
         with torch.set_grad_enabled(backward), autocast(device, settings.precision):
-            output = model(images)
+            output = forward(images)
         features = [output] if torch.is_tensor(output) else getattr(output, 'feature_maps', output)
         values = [level.detach() for level in features]
         if backward:
