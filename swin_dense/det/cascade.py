@@ -28,7 +28,7 @@ class FastCascadeRoIHead(CascadeRoIHead):
         boxes = padded([proposals.bboxes for proposals in rpn_results_list])
         allowed = first_places(counts, boxes)
         losses: dict[str, Tensor] = {}
-        for stage, weight in enumerate(self.stage_loss_weights):
+        for stage in range(self.num_stages):
             matches = assign(self.bbox_assigner[stage], objects, boxes, allowed)
             # The labelled boxes are candidates too, but do not pass on to the next stage.
             places, matches = sample(self.bbox_sampler[stage], torch.cat([objects.places(), matches], 1))
@@ -47,6 +47,7 @@ class FastCascadeRoIHead(CascadeRoIHead):
                     for a, b, c, count in zip(boxes, matches, labels, found, strict=True)
                 ]
                 terms |= self.mask_loss(stage, x, chosen, images)['loss_mask']
+            weight = self.stage_loss_weights[stage]
             losses |= {f's{stage}.{name}': value * weight if 'loss' in name else value for name, value in terms.items()}
             boxes = clip(refined, [image.metainfo for image in batch_data_samples])
         return losses

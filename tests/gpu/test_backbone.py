@@ -164,7 +164,8 @@ def test_two_stages_in_32_and_16_bits(device, half, width, heads, window, shape)
         assert_near(ours, truth, 2e-5)
     narrow = [run(attention, torch.float32, autocast=True) for attention in ('triton', 'torch')]
     for ours, theirs, truth in zip(*narrow, exact, strict=True):
-        assert (ours - truth).norm() <= 2 * (theirs - truth).norm()
+        # The output norms' biases see float32 alone on both sides.
+        assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 1e-6 * truth.norm()
 
 
 def test_frozen_weights_get_no_gradients(device):

@@ -16,6 +16,7 @@ from swin_dense.gpu import masks
 from swin_dense.gpu.boxes import best_after_nms
 from swin_dense.gpu.fold import fold
 from swin_dense.gpu.labels import label_image, taps_of
+from swin_dense.ops.conv import convolve
 from swin_dense.ops.paste import paste
 from swin_dense.ops.resample import resize_matrix, resize_rows
 from swin_dense.result import Result
@@ -82,7 +83,9 @@ def test_decoding(device, shape):
 @pytest.mark.parametrize('most', [7, 10_000])
 def test_nms(device, settings, most):
     count, settings = 20 if device == 'cpu' else 1500, settings | dict(iou_threshold=0.3)
-    boxes = random_boxes(4 * count, 100).view(2, 2, count, 4)
+    boxes = (
+        random_boxes(4 * count, 100).view(2, 2, count, 4) + 50
+    )  # mmcv keeps groups apart only where none is negative
     scores = torch.rand(2, 2, count, generator=torch.Generator().manual_seed(1)) - 0.2
     scores[1, 0] = -1
     for index, found in enumerate(best_after_nms(boxes.to(device), scores.to(device), settings, most)):
@@ -140,3 +143,14 @@ def test_folding(device, side, bias):
     conv, norm = block.to(device).eval()
     maps = torch.randn(1, 300, 4, 5, device=device)
     assert_near(F.conv2d(maps, *fold(conv.weight, conv.bias, norm, torch.float32)), block(maps))
+
+
+@pytest.mark.parametrize(('side', 'size', 'bias'), [(3, 37, True), (3, 7, False), (1, 1, True)])
+@torch.no_grad()
+def test_convolution_with_relu_reads_no_stale_memory(gpu, half, side, size, bias):
+    maps, conv = torch.randn(3, 64, size, size, device=gpu), torch.nn.Conv2d(64, 64, side, padding='same', bias=bias)
+    expected = conv.to(gpu)(maps).relu()
+    stale = [torch.full_like(maps, torch.nan, dtype=half) for _ in range(8)]
+    del stale
+    with torch.autocast(gpu, half):
+        assert_near(convolve(maps, conv.weight, conv.bias, relu=True).float(), expected, 2e-2)
