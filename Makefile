@@ -14,7 +14,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-GPU_BENCHMARK := $(BIN)/python tools/benchmark.py --device cuda --precision bf16
+GPU_BENCHMARK := SWIN_DENSE_KERNELS=1 $(BIN)/python tools/benchmark.py --device cuda --precision bf16
 BACKBONE := backbone --batch 2 --sizes 800x1344 --vary --backward --rounds 3
 
 gpu: .venv/installed-dev

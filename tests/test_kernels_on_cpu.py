@@ -26,9 +26,7 @@ SHARED_MEMORY = 99 * 1024
 
 
 @needs_triton
-@pytest.mark.parametrize(
-    'tests', ['test_backbone.py', 'test_operators.py', 'test_heads.py::test_detections[cascade_swin_t_coco]']
-)
+@pytest.mark.parametrize('tests', ['test_backbone.py', 'test_operators.py', 'test_heads.py'])
 def test_under_the_interpreter(tests):
     """In a process of its own, because Triton reads the variable when it is imported."""
     command = [sys.executable, '-m', 'pytest', '-q', '--show-capture=no', Path(__file__).parent / 'gpu' / tests]
@@ -141,6 +139,7 @@ def path_on_a_gpu(monkeypatch):
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: None))
     monkeypatch.setitem(sys.modules, 'triton', SimpleNamespace(runtime=SimpleNamespace(driver=driver)))
     monkeypatch.setattr(launch, '_probe', launch._probe.__wrapped__)
+    monkeypatch.setenv(launch.SWITCH, '1')
     grid = SimpleNamespace(is_cpu=False, device=torch.device('cuda'), dtype=torch.float32)
     return lambda attention, window=7: model.choose_path(attention, [Block(8, 1, window, 4, 0)], grid)[0]
 
@@ -148,6 +147,14 @@ def path_on_a_gpu(monkeypatch):
 def test_the_choice_on_a_gpu(path_on_a_gpu):
     assert list(map(path_on_a_gpu, ['torch', 'triton', 'auto'])) == ['plain', 'triton', 'triton']
     assert path_on_a_gpu('auto', window=13) == 'plain'
+
+
+def test_the_switch_and_the_default(path_on_a_gpu, monkeypatch):
+    monkeypatch.setenv(launch.SWITCH, '0')
+    assert [path_on_a_gpu('auto'), path_on_a_gpu('triton')] == ['plain', 'triton']
+    monkeypatch.delenv(launch.SWITCH)
+    assert path_on_a_gpu('auto') == 'plain'
+    assert not launch.are_wanted(torch.device('cuda'))
 
 
 def test_auto_is_plain_where_triton_cannot_start(path_on_a_gpu, monkeypatch):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from swin_dense.ops.linear import is_eager
 
-# Tests add 'cpu', to run the heads under Triton's interpreter.
-_DEVICE_TYPES = {'cuda'}
+SWITCH = 'SWIN_DENSE_KERNELS'
+# Set this to True once `make gpu` has passed on a real GPU.
+_ON_BY_DEFAULT = False
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -42,9 +43,14 @@ def _probe(device: torch.device) -> str | None:
     return None
 
 
+def are_wanted(device: torch.device) -> bool:
+    """Whether the kernels should run unasked. On a CPU that takes the switch, and Triton's interpreter."""
+    return os.environ.get(SWITCH, '1' if _ON_BY_DEFAULT and device.type == 'cuda' else '0') == '1'
+
+
 def runs_kernels(x: Tensor) -> bool:
-    """Whether the fast paths for a GPU apply to `x`."""
-    return x.device.type in _DEVICE_TYPES and is_eager() and not obstacle(x.device, x.dtype)
+    """Whether the heads' fast paths for a GPU apply to `x`."""
+    return are_wanted(x.device) and is_eager() and not obstacle(x.device, x.dtype)
 
 
 def power_of_two(least: int) -> int:

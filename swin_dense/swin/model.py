@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
 from swin_dense.gpu.attention import attention_obstacle
+from swin_dense.gpu.launch import SWITCH, are_wanted
 from swin_dense.gpu.norm import Residual
 from swin_dense.ops.linear import HAS_FAST_PATHS, computing_dtype, is_eager
 from swin_dense.swin.chunked import run_chunked
@@ -29,6 +30,8 @@ def choose_path(attention: str, blocks: Sequence[Block], grid: Tensor) -> tuple[
         reason = 'a layer in a block has a hook or has been replaced'
     elif attention == 'auto' and grid.is_cpu:
         return ('chunked', 'on a CPU') if is_eager() else ('plain', 'a graph is being recorded')
+    elif attention == 'auto' and not are_wanted(grid.device):
+        reason = f'the GPU kernels are off; {SWITCH}=1 turns them on'
     # PyTorch 2.11 also claims to be exporting under torch.compile.
     elif torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
         reason = 'the kernels cannot be exported'

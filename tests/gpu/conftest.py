@@ -9,8 +9,8 @@ from swin_dense.gpu import launch
 @pytest.fixture
 def device(monkeypatch):
     """A GPU with TF32 off, or the CPU under Triton's interpreter, where the tests take smaller cases."""
+    monkeypatch.setenv(launch.SWITCH, '1')
     if os.environ.get('TRITON_INTERPRET') == '1':
-        monkeypatch.setattr(launch, '_DEVICE_TYPES', {'cpu'})
         yield 'cpu'
         return
     if not torch.cuda.is_available():

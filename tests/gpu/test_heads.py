@@ -7,7 +7,7 @@ from mmdet.testing import demo_mm_inputs
 
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.stock import with_stock_heads
-from swin_dense.det import task
+from swin_dense.det import roi_extractor, task
 from swin_dense.settings import sections
 from tests.det.test_heads import steady
 from tests.helpers import assert_near
@@ -15,6 +15,13 @@ from tests.reduced import reduced_config
 from tests.test_configs import batch as labelled_batch
 
 DETECTORS = ['mask_rcnn_swin_t_coco', 'cascade_swin_t_coco', 'htcpp_swin_b_coco', 'atss_swin_t_coco']
+
+
+@pytest.fixture(autouse=True)
+def quick_under_the_interpreter(device, monkeypatch):
+    """Its RoIAlign would take minutes for each model, and test_operators.py covers that."""
+    if device == 'cpu':
+        monkeypatch.setattr(roi_extractor, 'runs_kernels', lambda maps: False)
 
 
 def pair(name, device):
@@ -72,8 +79,8 @@ def test_detections(device, name):
 
 
 @torch.no_grad()
-def test_no_detections(gpu):
-    ours, _ = pair('cascade_swin_t_coco', gpu)
+def test_no_detections(device):
+    ours, _ = pair('cascade_swin_t_coco', device)
     ours.roi_head.test_cfg.score_thr = 1.0
     results = [task.to_result(x, []) for x in ours.eval().test_step(batch('cascade'))]
     assert [(len(result.boxes), result.rles) for result in results] == [(0, [])] * 2

@@ -1,4 +1,4 @@
-"""Whole models on the fused kernel. Under the interpreter a step takes seconds, so pick one test with -k."""
+"""Whole models on the GPU kernels. Under the interpreter a step takes seconds, so pick one test with -k."""
 
 import json
 
@@ -10,6 +10,7 @@ from mmengine.registry import MODELS
 
 from swin_dense.apis.train import train
 from swin_dense.engine.devices import autocast, predict_in_float32
+from swin_dense.gpu.launch import SWITCH
 from tests.reduced import reduced_config
 from tests.test_configs import PATHS, batch
 
@@ -37,14 +38,18 @@ def test_every_config_takes_a_step_and_predicts(device, precision, name):
         model.parse_losses(losses)[0].backward()
         assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
         optimizer.step()
-        with torch.no_grad():
-            assert len(model.eval().test_step(batch(config.default_scope))) == 2
+        for way in ('fp32', precision):
+            with torch.no_grad(), autocast(torch.device(device), way):
+                assert len(model.eval().test_step(batch(config.default_scope))) == 2
 
 
 # A detector's total loss says little at first: its box terms rise as more proposals come to match an object.
 @pytest.mark.parametrize(('task', 'term'), [('det', 'loss_rpn_cls'), ('seg', 'loss')])
-def test_16_bits_on_the_kernel_learn_as_well_as_plain_float32(device, precision, tiny, tmp_path, task, term):
+def test_16_bits_on_the_kernels_learn_as_well_as_plain_float32(
+    device, precision, tiny, tmp_path, monkeypatch, task, term
+):
     def losses(attention, precision):
+        monkeypatch.setenv(SWITCH, '1' if attention == 'triton' else '0')
         # The configs' own rate is for fine-tuning, and barely moves a random detector in so few steps.
         changes = {'model.backbone.attention': attention, 'optim_wrapper.optimizer.lr': 5e-4}
         options = dict(iters=STEPS, seed=0, precision=precision, cfg_options=changes)
