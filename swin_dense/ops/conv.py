@@ -13,7 +13,6 @@ from swin_dense.ops.winograd import winograd
 
 # On fewer pixels, or with fewer channels, Winograd's transforms cost more than it saves.
 _FEWEST_PIXELS, _FEWEST_CHANNELS = 3000, 64
-FUSE = True
 
 
 def suits_winograd(maps: Tensor, weight: Tensor) -> bool:
@@ -32,7 +31,7 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: boo
     if suits_winograd(maps, weight):
         return winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2)
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
-    if relu and maps.is_cuda and FUSE and not torch.is_grad_enabled() and torch.backends.cudnn.enabled and len(maps):
+    if relu and maps.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled and len(maps):
         return torch.cudnn_convolution_relu(maps, weight, bias, (1, 1), padding, (1, 1), 1)
     maps = F.conv2d(maps, weight, bias, padding=padding)
     return maps.relu_() if relu else maps
