@@ -34,9 +34,8 @@ def attend(qkv: Tensor, bias: Tensor, table: Tensor, size: int, shift: int) -> t
 def empty_outputs(qkv: Tensor, heads: int, size: int) -> tuple[Tensor, Tensor]:
     *grid, channels = qkv.shape
     count, _, tiles, constants = _plan('forward', qkv, heads, size)
-    return qkv.new_empty(*grid, channels // 3), qkv.new_empty(
-        count, heads, tiles * constants['TILE'], dtype=torch.float32
-    )
+    log_sums = qkv.new_empty(count, heads, tiles * constants['TILE'], dtype=torch.float32)
+    return qkv.new_empty(*grid, channels // 3), log_sums
 
 
 def attend_backward(

@@ -1,7 +1,7 @@
 """A block's MLP with its bias, GELU and their gradients in one kernel each way.
 
 In the narrow stages memory is the limit, so the kernels also multiply, and the backward pass computes the wide layer
-again. In the wide ones cuBLAS multiplies faster.
+again. In the wide ones arithmetic is the limit, and the products are left to cuBLAS.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from swin_dense.gpu.launch import launch
 
-_WIDEST_FUSED = 256
+_WIDEST_FUSED = 384
 
 
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:

@@ -37,15 +37,12 @@ class _AddNorm(torch.autograd.Function):
         grid, constants = grid.contiguous(), _constants(channels)
         total = grid if branch is None else torch.empty_like(grid)
         normed = None if gain is None else torch.empty_like(grid, dtype=dtype)
-        ctx.tiles, ctx.branch_dtype = (
-            batch * -(-height * width // constants['ROWS']),
-            None if branch is None else branch.dtype,
-        )
-        ctx.numbers = ctx.tiles, height * width, eps
+        tiles = batch * -(-height * width // constants['ROWS'])
+        ctx.numbers = tiles, height * width, eps
+        ctx.dtype, ctx.branch_dtype = grid.dtype, None if branch is None else branch.dtype
         tensors = (grid, branch, offset, survival, gain, bias, total, normed)
-        launch('norm.forward', ctx.tiles, *tensors, *ctx.numbers, **constants)
+        launch('norm.forward', tiles, *tensors, *ctx.numbers, **constants)
         ctx.save_for_backward(None if gain is None else total, survival, gain)
-        ctx.dtype = grid.dtype
         ctx.set_materialize_grads(False)
         return total, normed
 
@@ -54,11 +51,9 @@ class _AddNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         d_total, d_normed = (x if x is None else x.contiguous() for x in gradients)
         like: Any = d_normed if d_total is None else d_total
-        channels, programs = like.shape[3], min(-(-ctx.tiles // 4), _BACKWARD_PROGRAMS)
-        d_grid, sums = (
-            torch.empty_like(like, dtype=ctx.dtype),
-            like.new_empty(programs, 3, channels, dtype=torch.float32),
-        )
+        channels, programs = like.shape[3], min(-(-ctx.numbers[0] // 4), _BACKWARD_PROGRAMS)
+        sums = like.new_empty(programs, 3, channels, dtype=torch.float32)
+        d_grid = torch.empty_like(like, dtype=ctx.dtype)
         d_branch = ctx.branch_dtype and torch.empty_like(like, dtype=ctx.branch_dtype)
         tensors = (d_grid, d_branch, sums, *ctx.saved_tensors, d_total, d_normed)
         launch('norm.backward', programs, *tensors, *ctx.numbers, **_constants(channels))

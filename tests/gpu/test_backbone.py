@@ -9,6 +9,7 @@ from safetensors import safe_open
 from swin_dense.gpu.operator import window_attention
 from swin_dense.ops.attention import attend
 from swin_dense.ops.windows import partition, region_mask, relative_position_index, shift_regions, unpartition
+from swin_dense.swin.archs import ARCHS
 from swin_dense.swin.model import SwinTransformer
 from swin_dense.weights.load import load_weights
 from tests.helpers import assert_near, randomise
@@ -215,6 +216,25 @@ def test_distributed_data_parallel(gpu, tmp_path):
         torch.distributed.destroy_process_group()
     for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(('arch', 'window'), [('tiny', 7), ('large', 12)])
+def test_keeps_half_of_mmdets_activations(gpu, arch, window):
+    from mmdet.models import SwinTransformer as Stock
+
+    if torch.cuda.mem_get_info()[0] < 20e9:
+        pytest.skip('needs 20 GB of free GPU memory')
+
+    def kept_bytes(model):
+        images = torch.randn(2, 3, 800, 1344, device=gpu)
+        before = torch.cuda.memory_allocated()
+        with torch.autocast(gpu, torch.bfloat16):
+            features = model(images)
+        assert all(level.requires_grad for level in features)
+        return torch.cuda.memory_allocated() - before
+
+    shape = ARCHS[arch]._asdict() | dict(window_size=window)
+    assert kept_bytes(SwinTransformer(**shape, attention='triton').to(gpu)) <= 0.5 * kept_bytes(Stock(**shape).to(gpu))
 
 
 def test_offsets_beyond_32_bits(gpu):
