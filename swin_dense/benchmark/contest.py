@@ -103,7 +103,6 @@ def contest(
     with ExitStack() as stack:
         processes = _kept[0] if _kept else stack.enter_context(_processes())
         pools = {name: processes[name] for name in contenders}
-        stack.callback(lambda: [pool.submit(_clear).result() for pool in pools.values() if _kept])
         for ready in [pools[name].submit(_set_up, make) for name, make in contenders.items()]:
             ready.result()
         for number in range(-warm_up, rounds):
@@ -112,6 +111,9 @@ def contest(
                 if number >= 0:
                     entry.seconds.append(seconds)
                     digests[name].append(digest)
+        if _kept:
+            for pool in pools.values():
+                pool.submit(_clear).result()
     first, *others = entries
     for name in others:
         entries[name].ratios = [a / b for a, b in zip(entries[name].seconds, entries[first].seconds, strict=True)]

@@ -26,7 +26,7 @@ class FastCascadeRoIHead(CascadeRoIHead):
             return super().loss(x, rpn_results_list, batch_data_samples)
         objects, classes = Objects.of([image.bboxes for image in images]), padded([image.labels for image in images])
         boxes = padded([proposals.bboxes for proposals in rpn_results_list])
-        allowed = first_places(counts, boxes)
+        allowed, metas = first_places(counts, boxes), [image.metainfo for image in batch_data_samples]
         losses: dict[str, Tensor] = {}
         for stage in range(self.num_stages):
             matches = assign(self.bbox_assigner[stage], objects, boxes, allowed)
@@ -49,7 +49,7 @@ class FastCascadeRoIHead(CascadeRoIHead):
                 terms |= self.mask_loss(stage, x, chosen, images)['loss_mask']
             weight = self.stage_loss_weights[stage]
             losses |= {f's{stage}.{name}': value * weight if 'loss' in name else value for name, value in terms.items()}
-            boxes = clip(refined, [image.metainfo for image in batch_data_samples])
+            boxes = clip(refined, metas)
         return losses
 
     def _box_losses(

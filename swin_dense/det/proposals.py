@@ -24,7 +24,7 @@ def propose(head: Any, scores: Sequence[Tensor], deltas: Sequence[Tensor], metas
         logits[:, index, :count] = level.permute(0, 2, 3, 1).flatten(1)
     logits, places = logits.topk(cfg.nms_pre, sorted=False)
     places = (places + upload([[0], *([n] for n in accumulate(counts[:-1]))], device)).clamp_(max=sum(counts) - 1)
-    anchors = _anchors(head.prior_generator, scores)[places.flatten()]
+    anchors = _anchors(head.prior_generator, scores)[0][places.flatten()]
     boxes = head.bbox_coder.decode(anchors, pick(_flatten(deltas, 4), places.flatten(1)).flatten(0, 1))
     boxes = clip(boxes.view(*places.shape, 4), metas)
     real = logits > -torch.inf
@@ -44,11 +44,11 @@ def proposal_losses(
     head: Any, scores: Sequence[Tensor], deltas: Sequence[Tensor], images: list[InstanceData], metas: list[dict]
 ) -> dict[str, Tensor]:
     """`RPNHead.loss_by_feat`, from the sampled anchors alone."""
-    anchors = _anchors(head.prior_generator, scores).expand(len(images), -1, -1)
+    anchors, cells = _anchors(head.prior_generator, scores)
+    allowed = _allowed(anchors, cells, metas, head.train_cfg['allowed_border'])
+    anchors = anchors.expand(len(images), -1, -1)
     objects = Objects.of([image.bboxes for image in images])
-    places, matches = sample(
-        head.sampler, assign(head.assigner, objects, anchors, _allowed(head, anchors, scores, metas))
-    )
+    places, matches = sample(head.sampler, assign(head.assigner, objects, anchors, allowed))
     positive, used = matches >= 0, matches != IGNORED
     # mmdet counts at least one object and one background in each image.
     count = torch.stack([positive, used & ~positive]).sum(2).clamp_(min=1).sum()
@@ -68,16 +68,15 @@ def _flatten(levels: Sequence[Tensor], width: int) -> Tensor:
     return torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in levels], 1)
 
 
-def _anchors(generator: AnchorGenerator, levels: Sequence[Tensor]) -> Tensor:
-    return _grid(generator, tuple(level.shape[2:] for level in levels), levels[0].device)[0]
+def _anchors(generator: AnchorGenerator, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return _grid(generator, tuple(level.shape[2:] for level in levels), levels[0].device)
 
 
-def _allowed(head: Any, anchors: Tensor, levels: Sequence[Tensor], metas: list[dict]) -> Tensor:
-    """(B, all anchors): those whose cell starts inside the padded image, and that keep to `allowed_border`."""
-    _, cells = _grid(head.prior_generator, tuple(level.shape[2:] for level in levels), anchors.device)
+def _allowed(anchors: Tensor, cells: Tensor, metas: list[dict], border: float) -> Tensor:
+    """(B, all anchors): those whose cell starts inside the padded image, and that keep to the `border`."""
     sizes = upload([[meta[key][1::-1] for meta in metas] for key in ('pad_shape', 'img_shape')], anchors.device)
     allowed = cells < sizes[0, :, None]
-    if (border := head.train_cfg['allowed_border']) >= 0:
+    if border >= 0:
         allowed &= (anchors[..., :2] >= -border) & (anchors[..., 2:] < sizes[1, :, None] + border)
     return allowed.all(2)
 
