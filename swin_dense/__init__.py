@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from swin_dense.apis.load import load
     from swin_dense.errors import UserError
-    from swin_dense.result import Result
+    from swin_dense.inference.result import Result
     from swin_dense.swin.classifier import SwinClassifier
     from swin_dense.weights.load import load_weights
 
@@ -17,7 +17,7 @@ __version__ = '0.1.0'
 __all__ = ['Result', 'SwinClassifier', 'UserError', 'load', 'load_weights']
 
 _HOMES = {
-    'Result': 'result',
+    'Result': 'inference.result',
     'SwinClassifier': 'swin.classifier',
     'UserError': 'errors',
     'load': 'apis.load',

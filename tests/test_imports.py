@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / 'swin_dense'
-# A module may import from its own package and from those listed before it. docs/architecture.md has the same order.
+# A module may import from its own entry and from those before it. docs/architecture.md has the same order.
 ORDER = """
-    errors files download settings shipped rle ops gpu compat swin weights report data result export
-    fast_layers backbone engine det seg stored_config config tasks apis benchmark cli __main__
+    __version__ errors files config.tree config.shipped rle ops gpu compat swin weights report data inference.result
+    inference.export fast_layers backbone engine det seg config tasks apis.build inference apis benchmark cli __main__
 """.split()  # noqa: SIM905
 LIBRARIES = {
     'mmdet': {'det', 'benchmark'},
@@ -19,6 +19,11 @@ LIBRARIES = {
     'mmcv': {'fast_layers', 'engine', 'det', 'seg'},
     'mmengine': {'compat', *ORDER[ORDER.index('fast_layers') :]},
 }
+
+
+def entry(parts):
+    """The longest entry of ORDER that holds a module."""
+    return next(name for length in range(len(parts), 0, -1) if (name := '.'.join(parts[:length])) in ORDER)
 
 
 def imports(path):
@@ -32,14 +37,13 @@ def imports(path):
 def test_imports_point_downwards():
     wrong = []
     for path in set(PACKAGE.rglob('*.py')) - {PACKAGE / '__init__.py'}:
-        home = path.relative_to(PACKAGE).parts[0].removesuffix('.py')
-        allowed = {*ORDER[: ORDER.index(home) + 1], '__version__'}
+        home = entry(path.relative_to(PACKAGE).with_suffix('').parts)
+        allowed = set(ORDER[: ORDER.index(home) + 1])
         if home != 'benchmark':
             allowed -= {'det', 'seg'} - {home}  # reached through `tasks` only
         for library, *rest in imports(path):
-            if (library == 'swin_dense' and rest and rest[0] not in allowed) or home not in LIBRARIES.get(
-                library, {home}
-            ):
+            upwards = library == 'swin_dense' and rest and entry(rest) not in allowed
+            if upwards or home not in LIBRARIES.get(library, {home}):
                 wrong.append(f'{path.relative_to(PACKAGE)} imports {library}.{".".join(rest)}')
     assert wrong == []
 

@@ -11,13 +11,13 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 from torch import nn
 
+from swin_dense.config.stored import refuse_planted_code
+from swin_dense.config.tree import as_plain, differences
 from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine.devices import predict_in_float32
 from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
-from swin_dense.settings import as_plain, differences
-from swin_dense.stored_config import refuse_planted_code
 from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint

@@ -7,8 +7,8 @@ from swin_dense.apis.train import train
 from swin_dense.data.images import list_images
 from swin_dense.data.synthetic import make_instances, make_semantic
 from swin_dense.files import make_folder
+from swin_dense.inference.result import save_picture
 from swin_dense.report.draw import contact_sheet
-from swin_dense.result import save_picture
 
 _SIZE = (192, 256)
 _PICTURES = 4  # of each task

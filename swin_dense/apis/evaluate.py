@@ -11,7 +11,8 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 
 from swin_dense.apis.build import build_dataset, build_trained_model, check_task, data_root, read_data
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
+from swin_dense.config.tree import as_plain
 from swin_dense.data.coco import read_image_list
 from swin_dense.data.images import read_image
 from swin_dense.data.spec import DatasetSpec, Sample
@@ -22,8 +23,7 @@ from swin_dense.engine.outputs import History, headline, log_details, write_json
 from swin_dense.engine.runner import SwinRunner
 from swin_dense.errors import UserError
 from swin_dense.files import make_folder
-from swin_dense.result import Result
-from swin_dense.settings import as_plain
+from swin_dense.inference.result import Result
 from swin_dense.tasks import task_of
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 

@@ -13,8 +13,8 @@ from swin_dense.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-    from swin_dense.apis.model import Model
-    from swin_dense.export.runtime import OnnxModel
+    from swin_dense.inference.export.runtime import OnnxModel
+    from swin_dense.inference.model import Model
 
 
 def load(
@@ -28,11 +28,11 @@ def load(
     `config` is needed only for a file that swin_dense did not write. `cfg_options` maps dotted keys to new values.
     """
     if not str(checkpoint).lower().endswith('.onnx'):
-        from swin_dense.apis.model import load_checkpoint
+        from swin_dense.inference.model import load_checkpoint
 
         return load_checkpoint(checkpoint, config, device, cfg_options)
     if config is not None or cfg_options:
         raise UserError(f'The settings of {checkpoint} are fixed. Give --config and --cfg-options to export instead.')
-    from swin_dense.export.runtime import OnnxModel
+    from swin_dense.inference.export.runtime import OnnxModel
 
     return OnnxModel(Path(checkpoint).expanduser(), str(device or 'cpu'))

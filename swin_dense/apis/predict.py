@@ -14,19 +14,19 @@ from PIL import Image
 from tqdm import tqdm
 
 from swin_dense.apis.tiling import predict_tiled
-from swin_dense.apis.video import VIDEO_SUFFIXES, VideoReader, write_video
 from swin_dense.data.images import IMAGE_SUFFIXES, list_files, read_image
 from swin_dense.errors import UserError
 from swin_dense.files import write_atomically
+from swin_dense.inference.result import Result, save_picture
+from swin_dense.inference.video import VIDEO_SUFFIXES, VideoReader, write_video
 from swin_dense.report.tags import colour
-from swin_dense.result import Result, save_picture
 
 # Endings of their own keep outputs from replacing a photograph or a label map that already lies in the output folder.
 _OVERLAY, _VIDEO, _LABELS = _ENDINGS = ('.overlay.jpg', '.overlay.mp4', '.labels.png')
 _LONGEST_JPEG_SIDE = 65500
 
 
-class Model(Protocol):
+class LoadedModel(Protocol):
     """The part of a loaded model that prediction uses."""
 
     @property
@@ -94,7 +94,7 @@ def _expand(given: Path) -> list[tuple[Path, str]]:
 class Predictor:
     """Writes a model's overlays, label maps and COCO files into `out`."""
 
-    model: Model
+    model: LoadedModel
     out: Path
     score_threshold: float = 0.3
     tile: int | None = None

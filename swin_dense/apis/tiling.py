@@ -13,7 +13,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from swin_dense.errors import UserError
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 from swin_dense.rle import Rle, decode_crop, encode_crop
 
 MIN_TILE = 32

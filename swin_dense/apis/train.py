@@ -12,7 +12,9 @@ from mmengine.config import Config
 from mmengine.dist import all_gather_object, get_world_size, is_main_process
 
 from swin_dense.apis.build import build_dataset, build_model, data_root, read_data
-from swin_dense.config import read_config, write_config
+from swin_dense.config.read import read_config, write_config
+from swin_dense.config.stored import refuse_planted_code
+from swin_dense.config.tree import as_plain, sections
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
@@ -25,8 +27,6 @@ from swin_dense.engine.plan import make_plan
 from swin_dense.engine.runner import SwinRunner
 from swin_dense.errors import UserError
 from swin_dense.files import make_folder
-from swin_dense.settings import as_plain, sections
-from swin_dense.stored_config import refuse_planted_code
 from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint

@@ -16,13 +16,13 @@ from swin_dense.apis.load import load
 from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
 from swin_dense.benchmark.stock import stock_config
+from swin_dense.config.tree import as_plain
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.plan import Plan
 from swin_dense.engine.step import Stepper, batch_seed, optimiser_settings
-from swin_dense.result import Result
-from swin_dense.settings import as_plain
+from swin_dense.inference.result import Result
 from swin_dense.tasks import task_of
 
 _LOADED_IMAGES = 40  # in each round
@@ -106,7 +106,7 @@ def _exported(name: str, size: tuple[int, int] | None, settings: Settings) -> Pa
 
 
 def _onnx_inference(name: str, path: Path, settings: Settings) -> Work:
-    from swin_dense.export.runtime import OnnxModel
+    from swin_dense.inference.export.runtime import OnnxModel
 
     samples = read_data(data_config(name, settings), ('val',)).splits['val']
     model = OnnxModel(path, settings.device, torch.get_num_threads())

@@ -12,7 +12,7 @@ from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.data.spec import DatasetSpec, Instance, Sample
 from swin_dense.det.metric import DetectionMetric
 from swin_dense.engine.log import quieten_mmengine
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 
 _HEIGHT, _WIDTH, _OBJECTS, _DETECTIONS = 480, 640, 7, 100  # about COCO's averages
 _CLASSES = [str(label) for label in range(80)]

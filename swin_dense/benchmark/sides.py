@@ -11,10 +11,10 @@ from pycocotools import mask as coco_mask
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.contest import OURS, Settings
 from swin_dense.benchmark.stock import save_random_weights, stock_config
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
+from swin_dense.config.tree import as_plain
 from swin_dense.engine.log import quieten_mmengine
-from swin_dense.result import Result
-from swin_dense.settings import as_plain
+from swin_dense.inference.result import Result
 from swin_dense.weights.load import load_weights
 
 SIDES = (OURS, 'stock')

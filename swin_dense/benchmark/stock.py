@@ -8,8 +8,8 @@ import torch
 from mmengine.config import Config
 
 from swin_dense.apis.build import build_model
+from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine.log import quieten_mmengine
-from swin_dense.settings import as_plain, sections
 from swin_dense.swin.archs import find_arch
 
 

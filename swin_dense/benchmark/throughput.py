@@ -19,8 +19,8 @@ from swin_dense.apis.build import build_dataset, building, read_data
 from swin_dense.apis.train import train
 from swin_dense.benchmark.contest import OURS, Settings, Work, clock, contest
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
+from swin_dense.config.tree import as_plain
 from swin_dense.engine.devices import autocast
-from swin_dense.settings import as_plain
 from swin_dense.tasks import task_of
 
 _MODELS = ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']

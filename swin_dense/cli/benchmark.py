@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from swin_dense.cli.options import positive
+from swin_dense.config.shipped import find_config
 from swin_dense.errors import UserError
 from swin_dense.files import write_atomically
-from swin_dense.shipped import find_config
 
 # Each suite is the function of its name in this module of swin_dense.benchmark.
 _SUITES = {

@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     if args.size and min(args.size) < 1:
         raise UserError('--size takes a height and a width of at least 1 pixel.')
     from swin_dense.apis.complexity import PUBLISHED, measure
-    from swin_dense.config import read_config
+    from swin_dense.config.read import read_config
 
     configs = {name: read_config(name) for name in args.configs or PUBLISHED}
     width = max(map(len, configs))

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from swin_dense.cli.options import add_cfg_options, cfg_options
+from swin_dense.config.shipped import find_config, shipped_configs
 from swin_dense.errors import UserError
-from swin_dense.shipped import find_config, shipped_configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     out = args.out or Path(f'my_{path.name}')
     if out.exists() or out.suffix != '.py':
         raise UserError(f'Cannot write {out}: name a new file that ends in .py.')
-    from swin_dense.config import read_config, write_config
+    from swin_dense.config.read import read_config, write_config
 
     config = read_config(path, cfg_options(args))
     config.pop('experiment_name')  # The new file's name takes its place.

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from swin_dense.weights.sources import cache_path
-from swin_dense.weights.zoo import MODELS, Model
+from swin_dense.weights.zoo import MODELS, Entry
 
 SCORES_NOTE = (
     "Scores are the publishers': box / mask AP on COCO val, or single-scale / multi-scale mIoU on ADE20K val.\n"
@@ -38,5 +38,5 @@ def markdown_table() -> str:
     return '\n'.join(['| Name | Config | Scores | File |', '|---|---|---|---|', *rows, '', SCORES_NOTE])
 
 
-def _scores(model: Model) -> str:
+def _scores(model: Entry) -> str:
     return ' / '.join(map(str, model.scores))

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from swin_dense.config.shipped import find_config
 from swin_dense.errors import UserError
-from swin_dense.shipped import find_config
 
 
 def positive(text: str) -> int:

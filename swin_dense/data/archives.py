@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from swin_dense.download import download
 from swin_dense.errors import UserError
+from swin_dense.weights.download import download
 
 _COCO = 'http://images.cocodataset.org'
 _STUFF = 'http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset'

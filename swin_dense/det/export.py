@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.det.export_check import compare_detections
-from swin_dense.export.graph import Graph, Normalise, refuse, require, twin
-from swin_dense.export.operators import RoiAlign, suppress, top
+from swin_dense.inference.export.graph import Graph, Normalise, refuse, require, twin
+from swin_dense.inference.export.operators import RoiAlign, suppress, top
 from swin_dense.ops.windows import padded_length
 
 _LOWEST = -1e30

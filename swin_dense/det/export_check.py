@@ -7,7 +7,7 @@ import numpy as np
 from mmdet.structures import DetDataSample
 from mmengine import ConfigDict
 
-from swin_dense.export.graph import Mismatch, Run, as_batch
+from swin_dense.inference.export.graph import Mismatch, Run, as_batch
 from swin_dense.ops.paste import paste
 
 _BOX_PIXELS, _SCORE_SHARE, _MASK_LEVELS = 0.1, 0.01, 3

@@ -8,15 +8,15 @@ from mmdet.datasets import CocoDataset
 from mmengine.config import Config
 from torch import nn
 
+from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind
 from swin_dense.det.export import detector_graph
 from swin_dense.det.metric import COCO_MAX_DETECTIONS, DetectionMetric
 from swin_dense.det.tta import DetectionTTA
 from swin_dense.engine.log import logger
-from swin_dense.export.graph import Graph
-from swin_dense.result import Result
+from swin_dense.inference.export.graph import Graph
+from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
-from swin_dense.settings import sections
 
 
 def kind(config: Config) -> Kind:

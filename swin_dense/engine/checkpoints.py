@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from swin_dense import __version__
+from swin_dense.config.tree import as_plain, differences, sections
 from swin_dense.errors import UserError
 from swin_dense.files import write_atomically
-from swin_dense.settings import as_plain, differences, sections
 from swin_dense.weights.read import FORMAT_VERSION, Checkpoint
 
 LAST, BEST = 'last.pth', 'best.pth'

@@ -16,7 +16,7 @@ from swin_dense.engine.devices import autocast
 from swin_dense.engine.loading import load
 from swin_dense.engine.log import progress_bar
 from swin_dense.engine.task import Metric, Scores, Task
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 
 
 @dataclass

@@ -11,13 +11,13 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from swin_dense.config.tree import as_plain
 from swin_dense.engine.evaluation import Evaluation, EvaluationJob, EvaluationLoop
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import TrainingJob, TrainingLoop
 from swin_dense.engine.step import optimiser_settings
 from swin_dense.engine.task import Scores
 from swin_dense.errors import UserError
-from swin_dense.settings import as_plain
 
 # Our loops do the work of these.
 _REPLACED_HOOKS = ('runtime_info', 'timer', 'sampler_seed', 'logger', 'checkpoint')

@@ -15,11 +15,11 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
 from swin_dense.compat.allocator import release_free_memory
+from swin_dense.config.tree import as_plain
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.log import logger
 from swin_dense.engine.plan import Plan
-from swin_dense.settings import as_plain
 
 # From this size on, a step on a CPU is limited by memory more than by time.
 _LARGE_BATCH_VALUES = 2_000_000

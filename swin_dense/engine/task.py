@@ -9,9 +9,9 @@ from mmengine.config import Config
 from torch import nn
 
 from swin_dense.data.spec import DatasetSpec, Kind, Sample
-from swin_dense.export.graph import Graph
+from swin_dense.inference.export.graph import Graph
+from swin_dense.inference.result import Result
 from swin_dense.report.content import Confusion
-from swin_dense.result import Result
 
 
 @dataclass

@@ -7,8 +7,8 @@ import numpy as np
 from mmseg import models
 from torch import nn
 
-from swin_dense.export.graph import Graph, Normalise, Run, as_batch, compare_maps, refuse, require, twin
-from swin_dense.export.operators import AdaptivePool
+from swin_dense.inference.export.graph import Graph, Normalise, Run, as_batch, compare_maps, refuse, require, twin
+from swin_dense.inference.export.operators import AdaptivePool
 
 
 def segmenter_graph(network: Any) -> Graph:

@@ -9,9 +9,9 @@ import numpy as np
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.engine.task import Scores
 from swin_dense.errors import UserError
+from swin_dense.inference.result import Result
 from swin_dense.report.content import Confusion
 from swin_dense.report.draw import draw_label_map
-from swin_dense.result import Result
 
 
 @dataclass

@@ -8,14 +8,14 @@ from mmengine.config import Config
 from mmseg.datasets import ADE20KDataset
 from torch import nn
 
+from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.errors import UserError
-from swin_dense.export.graph import Graph
-from swin_dense.result import Result
+from swin_dense.inference.export.graph import Graph
+from swin_dense.inference.result import Result
 from swin_dense.seg.export import segmenter_graph
 from swin_dense.seg.metric import SemanticMetric
 from swin_dense.seg.segmentor import SemanticTTA
-from swin_dense.settings import sections
 
 
 def kind(config: Config) -> Kind:

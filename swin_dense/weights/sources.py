@@ -32,7 +32,7 @@ def resolve(checkpoint: Source) -> Path:
         return _from_hub(address['repo'], address['file'])
     path = cache_path(place)
     if not path.is_file():
-        from swin_dense.download import download
+        from swin_dense.weights.download import download
 
         download(place, path)
     return path

@@ -6,7 +6,7 @@ from swin_dense.errors import UserError
 
 
 @dataclass(frozen=True)
-class Model:
+class Entry:
     """A published checkpoint and the shipped config that it fits."""
 
     name: str
@@ -17,15 +17,15 @@ class Model:
     url: str
 
 
-def _official(name: str, scores: tuple[float, float], file: str) -> Model:
+def _official(name: str, scores: tuple[float, float], file: str) -> Entry:
     url = f'https://github.com/SwinTransformer/storage/releases/download/{file}.pth'
-    return Model(name, name, 'Swin authors', scores, url)
+    return Entry(name, name, 'Swin authors', scores, url)
 
 
-def _openmmlab(name: str, scores: tuple[float, float], stem: str, suffix: str) -> Model:
+def _openmmlab(name: str, scores: tuple[float, float], stem: str, suffix: str) -> Entry:
     project = 'mmdetection/v2.0' if '_coco' in name else 'mmsegmentation/v0.5'
     url = f'https://download.openmmlab.com/{project}/swin/{stem}/{stem}_{suffix}.pth'
-    return Model(name, name.removesuffix('_mm'), 'OpenMMLab', scores, url)
+    return Entry(name, name.removesuffix('_mm'), 'OpenMMLab', scores, url)
 
 
 # fmt: off

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 
 
 @dataclass

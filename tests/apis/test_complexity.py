@@ -4,7 +4,7 @@ import pytest
 
 from swin_dense.apis.complexity import PUBLISHED, measure
 from swin_dense.cli import complexity
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
 
 # docs/reproducing.md explains why the paper's 3230G cannot be this model's.
 EXCEPTIONS = {'upernet_swin_l_ade20k': 2482}

@@ -6,7 +6,7 @@ import pytest
 
 from swin_dense.apis.tiling import predict_tiled
 from swin_dense.errors import UserError
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
 from tests.apis.colour_model import ColourModel
 

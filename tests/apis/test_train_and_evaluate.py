@@ -10,7 +10,7 @@ from swin_dense import UserError, load
 from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.train import train
 from swin_dense.cli.main import main
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
 from tests.processes import read
 from tests.reduced import write_tiny_config
 

@@ -7,7 +7,7 @@ import torch
 from mmengine.registry import PARAM_SCHEDULERS
 
 from swin_dense import UserError
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
 from swin_dense.engine.loading import training_batches
 from swin_dense.engine.plan import Plan, make_plan
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from mmdet.testing import demo_mm_inputs
 
+from swin_dense.config.tree import sections
 from swin_dense.det import roi_extractor, task
-from swin_dense.settings import sections
 from tests.reduced import reduced_config
 from tests.test_configs import batch as labelled_batch
 from tests.twins import assert_same_detections, assert_same_training, twins

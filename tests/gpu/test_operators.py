@@ -16,10 +16,10 @@ from swin_dense.gpu import masks
 from swin_dense.gpu.boxes import best_after_nms
 from swin_dense.gpu.fold import fold
 from swin_dense.gpu.labels import label_image, taps_of
+from swin_dense.inference.result import Result
 from swin_dense.ops.conv import convolve
 from swin_dense.ops.paste import paste
 from swin_dense.ops.resample import resize_matrix, resize_rows
-from swin_dense.result import Result
 from swin_dense.rle import encode_crop
 from tests.helpers import assert_near, gradients, randomise
 

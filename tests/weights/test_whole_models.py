@@ -12,7 +12,7 @@ from mmengine.registry import MODELS
 
 import swin_dense
 from swin_dense.apis.build import build_model
-from swin_dense.config import read_config
+from swin_dense.config.read import read_config
 from swin_dense.weights import zoo
 from tests.weights.helpers import DEPTHS, HEADS, WIDTH, picture, randomise, serve
 

@@ -79,9 +79,9 @@ def test_a_loss_never_unpickles_the_class_weights_that_a_stored_config_names(tra
 
 def test_every_shipped_config_can_be_built_from_a_checkpoint():
     from swin_dense.apis.build import build_model
-    from swin_dense.config import Config
+    from swin_dense.config.read import Config
+    from swin_dense.config.stored import prediction_settings
     from swin_dense.engine.checkpoints import describe
-    from swin_dense.stored_config import prediction_settings
     from swin_dense.weights.read import as_checkpoint
     from tests.reduced import CONFIGS, reduced_config
 

@@ -9,12 +9,12 @@ import torch
 import torchvision
 from torch.nn import functional as F
 
-from swin_dense.export import decode
-from swin_dense.export.description import Description, Resize
-from swin_dense.export.graph import Graph
-from swin_dense.export.operators import AdaptivePool, RoiAlign, suppress
-from swin_dense.export.runtime import Session
-from swin_dense.export.write import probe_images, trace
+from swin_dense.inference.export import decode
+from swin_dense.inference.export.description import Description, Resize
+from swin_dense.inference.export.graph import Graph
+from swin_dense.inference.export.operators import AdaptivePool, RoiAlign, suppress
+from swin_dense.inference.export.runtime import Session
+from swin_dense.inference.export.write import probe_images, trace
 
 
 def through_onnx(function, outputs, images, **inputs):

@@ -7,7 +7,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from swin_dense.errors import UserError
-from swin_dense.result import Result
+from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from swin_dense.data.images import read_image
 from swin_dense.errors import UserError
-from swin_dense.export.decode import label_map
-from swin_dense.export.description import explain_missing_extra, read_description
+from swin_dense.inference.export.decode import label_map
+from swin_dense.inference.export.description import explain_missing_extra, read_description
+from swin_dense.inference.result import Result
 from swin_dense.ops.paste import paste
-from swin_dense.result import Result
 from swin_dense.rle import encode_crop
 
 with explain_missing_extra():

@@ -7,8 +7,8 @@ or unpickle a path that their arguments name. So a model is built from a stored 
 from collections.abc import Mapping
 from typing import Any
 
+from swin_dense.config.tree import as_plain, sections
 from swin_dense.errors import UserError
-from swin_dense.settings import as_plain, sections
 from swin_dense.weights.read import Checkpoint
 
 _BUILDABLE = frozenset(

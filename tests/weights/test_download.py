@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from swin_dense.download import CHUNK_BYTES, download
 from swin_dense.errors import UserError
+from swin_dense.weights.download import CHUNK_BYTES, download
 from tests.weights.helpers import serve
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
+from swin_dense.config.shipped import find_config
+from swin_dense.config.tree import as_plain
 from swin_dense.errors import UserError
 from swin_dense.files import write_atomically
-from swin_dense.settings import as_plain
-from swin_dense.shipped import find_config
 
 # The sections that no constructor checks, and the settings that take effect there though a config may not state them.
 _LOOKED_UP = re.compile(

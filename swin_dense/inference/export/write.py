@@ -10,9 +10,9 @@ import torch
 
 from swin_dense import __version__
 from swin_dense.errors import UserError
-from swin_dense.export.description import Description, explain_missing_extra
-from swin_dense.export.graph import Graph, Mismatch, refuse
-from swin_dense.export.runtime import Session
+from swin_dense.inference.export.description import Description, explain_missing_extra
+from swin_dense.inference.export.graph import Graph, Mismatch, refuse
+from swin_dense.inference.export.runtime import Session
 
 with explain_missing_extra():
     import onnx

@@ -1,0 +1,1 @@
+"""Trained models as functions from images to results, in PyTorch or exported."""
