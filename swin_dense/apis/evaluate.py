@@ -13,7 +13,7 @@ from mmengine.dist import is_main_process
 from swin_dense.apis.build import build_dataset, build_trained_model, check_task, data_root, read_data
 from swin_dense.config.read import read_config
 from swin_dense.config.tree import as_plain
-from swin_dense.data.coco import read_image_list
+from swin_dense.data.formats.coco import read_image_list
 from swin_dense.data.images import read_image
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group

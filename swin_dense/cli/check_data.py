@@ -91,14 +91,14 @@ def _draw(spec: 'DatasetSpec', sample: 'Sample') -> 'np.ndarray':
     import numpy as np
 
     from swin_dense.data.images import read_image
-    from swin_dense.data.rle import resized_rle
     from swin_dense.report.draw import draw_instances, draw_label_map
+    from swin_dense.rle import resized_rle
 
     scale = CELL_SIZE / max(sample.width, sample.height)
     size = (max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
     image = cv2.resize(read_image(sample.path), size, interpolation=cv2.INTER_AREA)
-    if spec.coding and sample.mask_path:
-        labels = cv2.resize(spec.coding.read(sample.mask_path), size, interpolation=cv2.INTER_NEAREST)
+    if spec.label_mapping and sample.mask_path:
+        labels = cv2.resize(spec.label_mapping.read(sample.mask_path), size, interpolation=cv2.INTER_NEAREST)
         return draw_label_map(image, labels, spec.classes)
     objects = [item for item in sample.instances if not item.crowd]
     rles = [resized_rle(item.segmentation, scale, size) if item.segmentation else None for item in objects]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swin_dense.data.coding import colour_values
 from swin_dense.data.folder import Folder, name_of
+from swin_dense.data.label_mapping import colour_values
 from swin_dense.data.spec import quoted
 from swin_dense.errors import UserError
 

@@ -9,8 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from swin_dense.data import coco, masks, pairs, yolo
+from swin_dense.data import pairs
 from swin_dense.data.folder import Folder, Options
+from swin_dense.data.formats import coco, masks, yolo
 from swin_dense.data.spec import DatasetSpec, Level, Sample, quoted
 from swin_dense.errors import UserError
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from swin_dense.data.class_list import ClassList
-from swin_dense.data.coding import COLOUR, describe
 from swin_dense.data.folder import Folder
+from swin_dense.data.label_mapping import COLOUR, describe
 from swin_dense.errors import UserError
 
 Meaning = dict[int, str | None]  # class name by value, in label order; None is ignored

@@ -6,9 +6,9 @@ from typing import Any
 from pycocotools import mask as coco_mask
 
 from swin_dense.data.folder import Folder
-from swin_dense.data.rle import covers, to_rle
 from swin_dense.data.spec import Instance, Kind, Sample
 from swin_dense.errors import UserError
+from swin_dense.rle import covers, to_rle
 
 Box = tuple[float, float, float, float]
 Mask = list[list[float]] | dict[str, Any]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from swin_dense.errors import UserError
 
 if TYPE_CHECKING:
-    from swin_dense.data.coding import MaskCoding
+    from swin_dense.data.label_mapping import LabelMapping
 
 Kind = Literal['boxes', 'instances', 'semantic']
 Level = Literal['error', 'warning', 'note']
@@ -66,7 +66,7 @@ class DatasetSpec:
     findings: list[Finding] = field(default_factory=list)
     layout: str = ''  # 'COCO', 'YOLO' or 'masks'
     made_split: bool = False  # the folder has no validation split, so 'val' was drawn from its images
-    coding: 'MaskCoding | None' = None  # reads Sample.mask_path when the task is semantic
+    label_mapping: 'LabelMapping | None' = None  # reads Sample.mask_path when the task is semantic
 
     def raise_on_errors(self, shown: int = 5) -> None:
         errors = [finding for finding in self.findings if finding.level == 'error']
@@ -100,7 +100,7 @@ class DatasetSpec:
             classes=list(names),
             splits=splits,
             category_ids=fill_ids([ids.get(label) for label in range(len(names))]) if ids else [],
-            coding=self.coding.relabel(labels, len(names)) if self.coding else None,
+            label_mapping=self.label_mapping.relabel(labels, len(names)) if self.label_mapping else None,
         )
 
 

@@ -9,13 +9,12 @@ from mmdet.registry import DATASETS, TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes
 from PIL import Image
 
-from swin_dense.data.rle import to_rle
 from swin_dense.data.spec import Instance, Sample
 from swin_dense.det.masks import LazyMasks
 from swin_dense.engine.dataset import FolderDataset
 from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
-from swin_dense.rle import decode_crop
+from swin_dense.rle import decode_crop, to_rle
 
 
 @DATASETS.register_module()

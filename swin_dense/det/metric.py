@@ -8,11 +8,11 @@ import hotcoco
 import numpy as np
 from pycocotools.mask import iou
 
-from swin_dense.data.rle import to_rle
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.engine.task import Scores
 from swin_dense.inference.result import Result
 from swin_dense.report.draw import draw_instances
+from swin_dense.rle import to_rle
 
 COCO_MAX_DETECTIONS = 100
 _SIZE_BANDS = {'_s': 1, '_m': 2, '_l': 3}

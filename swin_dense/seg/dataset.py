@@ -15,7 +15,7 @@ class SemanticFolder(FolderDataset):
         return {'seg_map_path': str(sample.mask_path)}
 
     def get_data_info(self, index: int) -> dict[str, Any]:
-        return super().get_data_info(index) | {'coding': self.spec.coding}
+        return super().get_data_info(index) | {'label_mapping': self.spec.label_mapping}
 
 
 @TRANSFORMS.register_module()
@@ -23,5 +23,5 @@ class LoadLabelMap(BaseTransform):
     """In place of mmseg's `LoadAnnotations`: reads the mask as the check of its folder understood it."""
 
     def transform(self, results: dict) -> dict:
-        results.update(gt_seg_map=results.pop('coding').read(results['seg_map_path']), seg_fields=['gt_seg_map'])
+        results.update(gt_seg_map=results.pop('label_mapping').read(results['seg_map_path']), seg_fields=['gt_seg_map'])
         return results

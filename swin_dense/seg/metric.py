@@ -23,8 +23,8 @@ class Record:
 
 class SemanticMetric:
     def __init__(self, spec: DatasetSpec) -> None:
-        assert spec.coding
-        self.classes, self.coding = spec.classes, spec.coding
+        assert spec.label_mapping
+        self.classes, self.label_mapping = spec.classes, spec.label_mapping
 
     def record(self, sample: Sample, result: Result) -> Record:
         truth, prediction, count = self._truth(sample), result.label_map, len(self.classes)
@@ -66,7 +66,7 @@ class SemanticMetric:
 
     def _truth(self, sample: Sample) -> np.ndarray:
         assert sample.mask_path
-        return self.coding.read(sample.mask_path)
+        return self.label_mapping.read(sample.mask_path)
 
 
 def _number(value: np.floating) -> float | None:

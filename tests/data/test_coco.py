@@ -9,10 +9,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from swin_dense.data import folder
-from swin_dense.data.coco import read_image_list
 from swin_dense.data.discover import read_folder
-from swin_dense.data.rle import to_rle
+from swin_dense.data.formats.coco import read_image_list
 from swin_dense.errors import UserError
+from swin_dense.rle import to_rle
 from tests.data.helpers import (
     CLASSES,
     HEIGHT,

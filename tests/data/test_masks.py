@@ -35,11 +35,11 @@ def shuffled_palette(labels):
 def assert_reads(spec, classes=CLASSES, expected=from_zero):
     spec.raise_on_errors()
     assert (spec.task, spec.classes, spec.made_split) == ('semantic', classes, False)
-    coding = pickle.loads(pickle.dumps(spec.coding))
+    label_mapping = pickle.loads(pickle.dumps(spec.label_mapping))
     for split, samples in spec.splits.items():
         assert len(samples) == 3
         for n, sample in enumerate(samples):
-            labels = coding.read(sample.mask_path)
+            labels = label_mapping.read(sample.mask_path)
             assert labels.dtype == (np.uint8 if len(classes) <= 255 else np.uint16)
             assert np.array_equal(labels, expected(label_map(n + 10 * (split == 'val'))))
 
@@ -175,7 +175,7 @@ def test_an_unknown_value_is_named(tmp_path, paint, classes):
     spec = read_folder(write_masks(tmp_path, paint, classes))
     path = save(tmp_path / 'masks/val/1.png', paint(label_map(0)) + 40)
     with pytest.raises(UserError, match=r'1\.png.*no class'):
-        spec.coding.read(path)
+        spec.label_mapping.read(path)
     (error,) = errors(tmp_path)
     assert str(path) in error
 
@@ -236,4 +236,4 @@ def test_ade20k_matches_mmseg(shared):
     assert spec.classes == [name.strip() for name in ade_classes()]
     for sample in spec.splits['val']:
         with Image.open(sample.mask_path) as stored:
-            assert np.array_equal(spec.coding.read(sample.mask_path), np.asarray(stored) - np.uint8(1))
+            assert np.array_equal(spec.label_mapping.read(sample.mask_path), np.asarray(stored) - np.uint8(1))

@@ -10,9 +10,9 @@ from pycocotools.cocoeval import COCOeval
 from swin_dense import Result
 from swin_dense.benchmark import scoring
 from swin_dense.data.discover import read_folder
-from swin_dense.data.rle import to_rle
 from swin_dense.data.spec import DatasetSpec, Instance, Sample
 from swin_dense.det.metric import DetectionMetric
+from swin_dense.rle import to_rle
 
 STATISTICS = 'mAP mAP_50 mAP_75 mAP_s mAP_m mAP_l AR@1 AR@10 AR@100 AR_s AR_m AR_l'.split()  # noqa: SIM905
 

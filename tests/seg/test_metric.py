@@ -12,8 +12,10 @@ from swin_dense.seg.metric import SemanticMetric
 
 
 def score(truths, predictions, count):
-    coding = SimpleNamespace(read=lambda path: truths[int(path.name)])
-    metric = SemanticMetric(DatasetSpec(Path(), 'semantic', list(map(str, range(count))), {}, coding=coding))
+    label_mapping = SimpleNamespace(read=lambda path: truths[int(path.name)])
+    metric = SemanticMetric(
+        DatasetSpec(Path(), 'semantic', list(map(str, range(count))), {}, label_mapping=label_mapping)
+    )
     samples = [Sample(index, Path(), 0, 0, mask_path=Path(str(index))) for index in range(len(truths))]
     results = [Result(class_names=[], label_map=prediction) for prediction in predictions]
     return metric.score(samples, list(map(metric.record, samples, results)))

@@ -18,7 +18,7 @@ COLOUR = 1 << 24
 
 
 @dataclass(frozen=True)
-class MaskCoding:
+class LabelMapping:
     labels: dict[int, int | None]  # by value; None is ignored
     num_classes: int
     palette_colours: bool = False  # a palette image is read by its colours, not its indices
@@ -39,13 +39,13 @@ class MaskCoding:
             raise ImageError(mask_path, f'{describe(int(values[labels < 0][0]))} belongs to no class.')
         return labels.astype(np.uint8 if self.num_classes <= 255 else np.uint16)
 
-    def relabel(self, labels: Sequence[int], num_classes: int) -> 'MaskCoding':
-        """The coding in which label k has become labels[k]."""
+    def relabel(self, labels: Sequence[int], num_classes: int) -> 'LabelMapping':
+        """The mapping in which label k has become labels[k]."""
         moved = {value: None if label is None else labels[label] for value, label in self.labels.items()}
         return replace(self, labels=moved, num_classes=num_classes)
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return MaskCoding, (self.labels, self.num_classes, self.palette_colours)  # without the cached table
+        return LabelMapping, (self.labels, self.num_classes, self.palette_colours)  # without the cached table
 
     @cached_property
     def _table(self) -> np.ndarray:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from swin_dense.data.class_list import ClassList, read_class_list
-from swin_dense.data.coding import COLOUR, MaskCoding, describe, palette_values, read_values
 from swin_dense.data.folder import Folder
 from swin_dense.data.images import JPEG_FORMATS, ImageError, open_image
+from swin_dense.data.label_mapping import COLOUR, LabelMapping, describe, palette_values, read_values
 from swin_dense.data.meaning import Evidence, Meaning, find_meaning
 from swin_dense.data.pairs import pair_masks
 from swin_dense.data.spec import DatasetSpec, Sample, quoted
@@ -51,8 +51,8 @@ def read_masks(folder: Folder, masks: list[str]) -> DatasetSpec:
         assert sample.mask_path
         present = {labels.get(value) for value in scans[sample.mask_path].pixels}
         sample.mask_labels = tuple(sorted(label for label in present if label is not None))
-    coding = MaskCoding(labels, len(classes), by_colour)
-    return DatasetSpec(folder.root, 'semantic', classes, splits, layout='masks', coding=coding)
+    label_mapping = LabelMapping(labels, len(classes), by_colour)
+    return DatasetSpec(folder.root, 'semantic', classes, splits, layout='masks', label_mapping=label_mapping)
 
 
 def _interpret(folder: Folder, listed: ClassList | None, scans: list[Scan], ade_layout: bool) -> tuple[Meaning, bool]:

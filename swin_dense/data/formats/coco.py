@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from swin_dense.data import objects
-from swin_dense.data.coco_file import Annotation, CocoFile, Id, Rle, may_be_coco, parse, plain_id
 from swin_dense.data.folder import Folder, name_of, named_split
+from swin_dense.data.formats.coco_file import Annotation, CocoFile, Id, Rle, may_be_coco, parse, plain_id
 from swin_dense.data.locate import locate_images
 from swin_dense.data.objects import BadObject, Box
 from swin_dense.data.spec import DatasetSpec, Instance, Sample, fill_ids, quoted
