@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -18,8 +18,17 @@ from swin_dense.errors import UserError
 VALIDATION_SHARE = 0.2
 
 
-def read_folder(root: str | Path, *, splits: Sequence[str] = ('train', 'val'), **options: Any) -> DatasetSpec:
+def read_folder(
+    root: str | Path,
+    *,
+    splits: Sequence[str] = ('train', 'val'),
+    held_out: Collection[str] | None = None,
+    **options: Any,
+) -> DatasetSpec:
     """Read and check a folder. `options` are the fields of `Options`; `splits=('val',)` is enough for testing.
+
+    `held_out` is an earlier result's `held_out`. It takes the place of a newly drawn split, unless the folder has none
+    of those images.
 
     A folder that cannot be understood raises UserError. Every other problem is among the result's findings.
     """
@@ -32,7 +41,7 @@ def read_folder(root: str | Path, *, splits: Sequence[str] = ('train', 'val'), *
     folder = Folder(root, Options(**options), tuple(splits))
     with _without_collection():
         spec = _read_layout(folder)
-    if 'val' not in spec.splits:
+    if 'val' not in spec.splits and not (held_out and _restore_split(folder, spec, set(held_out))):
         _make_split(folder, spec)
     spec.splits = {split: spec.splits.get(split, []) for split in splits}
     _check_splits(folder, spec)
@@ -74,6 +83,22 @@ def _read_layout(folder: Folder) -> DatasetSpec:
     other = {'semantic': 'objects, use cascade', 'detection': 'label maps, use upernet'}.get(task or '')
     hint = f' If it is labelled with {other}_swin_t_lite or a config like it.' if other else ''
     raise UserError(f'Found no labels in {folder.root}. Expected {", or ".join(expected)}.{hint}')
+
+
+def _restore_split(folder: Folder, spec: DatasetSpec, held_out: set[str]) -> bool:
+    paths = spec.relative_paths('train')
+    missing = sorted(held_out.difference(paths))
+    if len(missing) == len(held_out):
+        return False
+    samples, spec.splits, spec.made_split = spec.splits['train'], {'train': [], 'val': []}, True
+    for sample, path in zip(samples, paths, strict=True):
+        spec.splits['val' if path in held_out else 'train'].append(sample)
+    folder.report(
+        'note', '', f'no validation split: the {len(spec.splits["val"])} images that the run held out are used.'
+    )
+    if missing:
+        folder.report('warning', missing[0], f'was held out by the run, but is gone ({len(missing)} such images).')
+    return True
 
 
 def _make_split(folder: Folder, spec: DatasetSpec) -> None:

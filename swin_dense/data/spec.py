@@ -1,10 +1,14 @@
 """What a folder of labelled images holds, whatever layout it came in."""
 
+import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 from swin_dense.errors import UserError
 
@@ -42,6 +46,7 @@ class Sample:
     instances: list[Instance] = field(default_factory=list)
     mask_path: Path | None = None  # the label map; for detection, the COCO-Stuff map if there is one
     mask_labels: tuple[int, ...] = ()  # the labels that occur in a semantic mask
+    mask_checksum: int = 0  # of a semantic mask's values
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,26 @@ class DatasetSpec:
     layout: str = ''  # 'COCO', 'YOLO' or 'masks'
     made_split: bool = False  # the folder has no validation split, so 'val' was drawn from its images
     label_mapping: 'LabelMapping | None' = None  # reads Sample.mask_path when the task is semantic
+
+    @property
+    def held_out(self) -> list[str] | None:
+        """A made split's validation images, which `read_folder` takes back. None if the folder has its own split."""
+        return self.relative_paths('val') if self.made_split else None
+
+    def relative_paths(self, split: str) -> list[str]:
+        return [relative_path(sample.path, self.root) for sample in self.splits[split]]
+
+    def image_digest(self, split: str) -> str:
+        """Changes when the split gains, loses or reorders images, but not when the folder moves."""
+        return hashlib.sha256(os.fsencode('\0'.join(self.relative_paths(split)))).hexdigest()[:16]
+
+    def label_digest(self, split: str) -> str:
+        """Changes with the classes, and with any image's objects or mask, but not when the folder moves."""
+        values = list(self.label_mapping.labels.items()) if self.label_mapping else None
+        digest = hashlib.sha256(msgspec.msgpack.encode([self.classes, values]))
+        for sample in self.splits[split]:
+            digest.update(msgspec.msgpack.encode([sample.instances, sample.mask_checksum]))
+        return digest.hexdigest()[:16]
 
     def raise_on_errors(self, shown: int = 5) -> None:
         errors = [finding for finding in self.findings if finding.level == 'error']
@@ -102,6 +127,14 @@ class DatasetSpec:
             category_ids=fill_ids([ids.get(label) for label in range(len(names))]) if ids else [],
             label_mapping=self.label_mapping.relabel(labels, len(names)) if self.label_mapping else None,
         )
+
+
+def relative_path(path: Path, root: Path) -> str:
+    """With forward slashes, and with '..' for a file outside the root."""
+    text, start = path.as_posix(), f'{root.as_posix()}/'
+    if text.startswith(start):
+        return text[len(start) :]
+    return Path(os.path.relpath(path, root)).as_posix() if path.anchor == root.anchor else text
 
 
 def relabel(sample: Sample, labels: Sequence[int]) -> Sample:

@@ -84,3 +84,39 @@ def test_many_findings_of_one_kind_are_counted(tmp_path):
 def test_what_cannot_be_read_is_refused(tmp_path, folder, options, message):
     with pytest.raises(UserError, match=message):
         read_folder(tmp_path / folder, **options)
+
+
+def test_a_stored_split_survives_a_move_and_new_images(tmp_path):
+    layout = dict(image='images/{split}{n}.jpg', mask='masks/{split}{n}.png')
+    write_masks(tmp_path / 'a', lambda labels: labels.astype('uint8'), splits='ab', **layout)
+    held_out = read_folder(tmp_path / 'a').held_out
+    moved = shutil.move(tmp_path / 'a', tmp_path / 'b')
+    write_masks(moved, lambda labels: labels.astype('uint8'), splits='cdefgh', **layout)
+    assert read_folder(moved).held_out != held_out
+    spec = read_folder(moved, held_out=held_out)
+    assert spec.held_out == held_out and len(spec.splits['train']) == 24 - len(held_out)
+    assert read_folder(moved, held_out=['other/data.jpg']).held_out == read_folder(moved).held_out
+    spec = read_folder(moved, splits=('val',), held_out=[*held_out, 'images/gone.jpg'])
+    assert spec.held_out == held_out and spec.findings[0].file.endswith('gone.jpg')
+
+
+def test_digests_follow_labels_and_images_but_not_the_location(tmp_path):
+    def digests(root):
+        spec = read_folder(root)
+        return [digest(split) for split in spec.splits for digest in (spec.image_digest, spec.label_digest)]
+
+    def changed(root):
+        return [old != new for old, new in zip(before, digests(root), strict=True)]
+
+    def nudge(content, split):
+        content['annotations'][0]['segmentation'][0][0] += split == 'val'
+
+    before = digests(write_coco(tmp_path / 'a'))
+    assert changed(write_coco(tmp_path / 'b')) == [False] * 4
+    assert changed(write_coco(tmp_path / 'b', nudge)) == [False, False, False, True]
+    root = write_masks(tmp_path / 'c', lambda labels: labels.astype('uint8'))
+    before = digests(root)
+    save(root / 'masks/val/0.png', label_map(10)[::-1].astype('uint8'))
+    assert changed(root) == [False, False, False, True]
+    (root / 'images/train/0.jpg').unlink()
+    assert changed(root) == [True] * 2 + [False, True]

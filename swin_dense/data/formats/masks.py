@@ -1,5 +1,6 @@
 """Reading folders of images and masks, the ADE20K layout among them."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ class Scan:
     size: tuple[int, int]
     pixels: dict[int, int]  # by value
     palette: dict[int, int]  # the colour of each index in use; empty unless it is a palette image
+    checksum: int
 
 
 def read_masks(folder: Folder, masks: list[str]) -> DatasetSpec:
@@ -85,7 +87,7 @@ def _read_split(folder: Folder, pairs: list[tuple[str, str | None]], scans: dict
         if scan:
             scans[mask_path] = scan
         if header and scan and folder.check_size(path, header, scan.size, f'its mask {mask_path}'):
-            samples.append(Sample(len(samples) + 1, path, *scan.size, mask_path=mask_path))
+            samples.append(Sample(len(samples) + 1, path, *scan.size, mask_path=mask_path, mask_checksum=scan.checksum))
     return samples
 
 
@@ -103,7 +105,8 @@ def _scan(path: Path) -> Scan:
             problem = f'JPEG compression has smeared this mask into {len(pixels)} values. Export the masks as PNG.'
             raise ImageError(path, problem)
         colours = palette_values(image).tolist() if image.mode == 'P' else None
-    return Scan(values.shape[::-1], pixels, {index: colours[index] for index in pixels} if colours else {})
+    palette = {index: colours[index] for index in pixels} if colours else {}
+    return Scan(values.shape[::-1], pixels, palette, zlib.crc32(np.ascontiguousarray(values).data))
 
 
 def _use_palette_colours(listed: ClassList | None, scans: Sequence[Scan]) -> bool:
