@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DATASETS, MODELS, DefaultScope
+from mmengine.runner import checkpoint as mmengine_checkpoints
 from torch import nn
 
 from swin_dense.config.stored import refuse_planted_code
@@ -20,8 +22,16 @@ from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
 from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
-from swin_dense.weights.read import Checkpoint
+from swin_dense.weights.read import Checkpoint, read_checkpoint
+from swin_dense.weights.sources import Source
 
+_CATALOGUES = {
+    'torchvision': mmengine_checkpoints.get_torchvision_models,
+    'modelzoo': mmengine_checkpoints.get_torchvision_models,
+    'open-mmlab': mmengine_checkpoints.get_external_models,
+    'openmmlab': mmengine_checkpoints.get_external_models,
+    'mmcls': mmengine_checkpoints.get_mmcls_models,
+}
 _FINDINGS_SHOWN = 8
 _STANDARD_DATA = {
     'coco': ('coco', 'annotations/instances_{train,val}2017.json, train2017/ and val2017/'),
@@ -29,11 +39,44 @@ _STANDARD_DATA = {
 }
 
 
+def read_any_checkpoint(source: Source, prefix: str | None = None) -> Checkpoint:
+    """Read a checkpoint, also by a name in mmengine's catalogues. Keep only the weights under `prefix`."""
+    scheme, _, name = str(source).partition('://')
+    if name and scheme in _CATALOGUES:
+        address = _CATALOGUES[scheme]().get(mmengine_checkpoints.get_deprecated_model_names().get(name, name))
+        if not address:
+            raise UserError(f'mmengine knows no weights named {source}. Give a path or a URL.')
+        source = address
+    checkpoint = read_checkpoint(source)
+    if not prefix:
+        return checkpoint
+    start = prefix.rstrip('.') + '.'
+    weights = {key.removeprefix(start): value for key, value in checkpoint.state_dict.items() if key.startswith(start)}
+    if not weights:
+        raise UserError(f'{source} has no weights under the prefix {prefix!r}. Correct or remove that prefix.')
+    return replace(checkpoint, state_dict=weights)
+
+
+@contextmanager
+def reading_safely() -> Iterator[None]:
+    """Send mmengine's checkpoint loading through our reader. Its own unpickles a download without restriction."""
+
+    def load_from_swin_dense(source: str, _device: Any) -> dict[str, Any]:
+        return {'state_dict': read_any_checkpoint(source).state_dict}
+
+    loader = mmengine_checkpoints.CheckpointLoader
+    schemes, loader._schemes = loader._schemes, {'': load_from_swin_dense}
+    try:
+        yield
+    finally:
+        loader._schemes = schemes
+
+
 @contextmanager
 def building(config: Config, part: str) -> Iterator[None]:
     """Look types up in the config's own library, and blame a wrong name or argument on the config."""
     task_of(config)
-    with DefaultScope.overwrite_default_scope(config.default_scope):
+    with DefaultScope.overwrite_default_scope(config.default_scope), reading_safely():
         try:
             yield
         except (TypeError, KeyError, AssertionError) as error:

@@ -12,15 +12,15 @@ from mmengine.config import Config
 from mmengine.dist import all_gather_object, get_world_size, is_main_process
 
 from swin_dense.apis.build import build_dataset, build_model, data_root, read_data
+from swin_dense.apis.initialise import initialise
 from swin_dense.config.read import read_config, write_config
 from swin_dense.config.stored import refuse_planted_code
-from swin_dense.config.tree import as_plain, sections
-from swin_dense.data.spec import DatasetSpec
+from swin_dense.config.tree import as_plain
 from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group
 from swin_dense.engine.evaluation import EvaluationJob
-from swin_dense.engine.log import log_file, logger, logging_to, quieten_mmengine
+from swin_dense.engine.log import log_file, logger, logging_to
 from swin_dense.engine.loop import TrainingJob
 from swin_dense.engine.outputs import write_json
 from swin_dense.engine.plan import make_plan
@@ -28,7 +28,6 @@ from swin_dense.engine.runner import SwinRunner
 from swin_dense.errors import UserError
 from swin_dense.files import make_folder
 from swin_dense.tasks import task_of
-from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 
 
@@ -113,7 +112,7 @@ def _prepare(
     seed_everything(config.randomness.seed)
     model = build_model(config, synchronised)
     if not previous:
-        _initialise(model, config, spec)
+        initialise(model, config, spec.classes)
     if is_main_process():
         write_config(config, work_dir / 'config.py')
         if spec.made_split:
@@ -125,28 +124,6 @@ def _prepare(
     validation_set = build_dataset(config, loader.dataset, spec, 'val')
     validation = EvaluationJob(task, validation_set, task.metric(config, spec), loader.batch_size, loader.num_workers)
     return SwinRunner(config, model.to(device), work_dir), training, validation
-
-
-def _initialise(model: Any, config: Config, spec: DatasetSpec) -> None:
-    quieten_mmengine()
-    source, starts = config.get('load_from'), {}
-    if source:
-        model.backbone.pretrained = None  # nothing to download
-    # mmengine would unpickle these files without restriction, and only warn about a misfit.
-    for module in model.modules():
-        settings = getattr(module, 'init_cfg', None)
-        for start in [item for item in sections(settings) if item.get('type') == 'Pretrained']:
-            if start is not settings or start.get('prefix', 'backbone').rstrip('.') != 'backbone':
-                raise UserError(f'Cannot follow init_cfg={settings}. Give it a checkpoint only, or use --load-from.')
-            starts[module], module.init_cfg = start['checkpoint'], None
-    model.init_weights()
-    if not source:
-        for module, file in starts.items():
-            load_weights(module, file, 'pretrained')
-    else:
-        checkpoint = read_checkpoint(source)
-        refuse_planted_code(checkpoint, config.to_dict())
-        load_weights(model, checkpoint, 'finetune', classes=spec.classes)
 
 
 def _previous_run(work_dir: Path, resume: bool, config: Config) -> Checkpoint | None:

@@ -24,7 +24,7 @@ def resize(key: str, value: Tensor, shape: torch.Size) -> Tensor | None:
     if key.endswith('absolute_pos_embed') and value.shape[:2] == shape[:2]:
         return _bicubic(value, tuple(shape[2:]))
     if key.endswith('patch_embed.proj.weight') and len(value) == shape[0] and value.shape[2:] == shape[2:]:
-        return _spread_channels(value.float(), shape[1])
+        return spread_channels(value.float(), shape[1])
     return None
 
 
@@ -37,7 +37,7 @@ def _bicubic(pictures: Tensor, size: tuple[int, ...]) -> Tensor:
     return functional.interpolate(pictures.float(), size=size, mode='bicubic', align_corners=False)
 
 
-def _spread_channels(filters: Tensor, channels: int) -> Tensor:
+def spread_channels(filters: Tensor, channels: int) -> Tensor:
     """Deal the filters (D, C, P, P) out over `channels` inputs in turn. A grey picture keeps its embedding."""
     stored = filters.shape[1]
     turns = torch.arange(max(stored, channels))

@@ -71,6 +71,21 @@ def to_official(state_dict: Mapping[str, Tensor]) -> tuple[str, Weights]:
     return layout, {f'backbone.{key}': value for key, value in backbone.items()} | heads
 
 
+def from_official(weights: Weights, like: Mapping[str, Tensor]) -> Weights:
+    """Undo `to_official`: the names and arrangement of the state dict `like`, which is ours or OpenMMLab's."""
+    keys = list(like)
+    layout, places = to_official({key: torch.tensor(place) for place, key in enumerate(keys)})
+    restored = {}
+    for key, value in weights.items():
+        name = keys[places[key]]
+        if layout == 'OpenMMLab' and _is_merging(key, value):
+            value = value.unflatten(-1, (2, 2, -1)).transpose(-1, -3).flatten(-3)
+        elif key.endswith('absolute_pos_embed') and value.ndim > like[name].ndim:
+            value = value.flatten(2).transpose(1, 2)
+        restored[name] = value
+    return restored
+
+
 def backbone_of(weights: Weights) -> Weights:
     """The weights under `backbone.`, without that prefix."""
     return {key.removeprefix('backbone.'): value for key, value in weights.items() if key.startswith('backbone.')}
@@ -100,13 +115,17 @@ def _rename(weights: Weights, rules: Rules) -> Weights:
     return renamed
 
 
+def _is_merging(key: str, value: Tensor) -> bool:
+    return bool(re.match(r'(backbone\.)?layers\.\d+\.downsample\.', key) and value.ndim and value.shape[-1] % 4 == 0)
+
+
 def _reorder_merge(key: str, value: Tensor) -> Tensor:
     """Put a merging layer's input channels in the official order. The shapes agree either way.
 
     OpenMMLab unfolds: each channel's four pixels are adjacent, row by row. The official code concatenates four runs
     of all channels, column by column.
     """
-    if '.downsample.' not in key or value.ndim == 0 or value.shape[-1] % 4:
+    if not _is_merging(key, value):
         return value
     return value.unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)  # channel, row, column -> column, row, channel
 

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from swin_dense.errors import UserError
-from swin_dense.weights.adapt import embedding_as_grid, resize
-from swin_dense.weights.layouts import Weights, backbone_of, to_official
+from swin_dense.weights.adapt import embedding_as_grid, resize, spread_channels
+from swin_dense.weights.layouts import Weights, backbone_of, from_official, to_official
 from swin_dense.weights.read import Checkpoint, as_checkpoint, read_checkpoint
 from swin_dense.weights.report import Report, name_some
 from swin_dense.weights.sources import Source
@@ -28,6 +29,7 @@ def load_weights(
     mode: str = 'auto',
     *,
     classes: Sequence[str] | None = None,
+    class_layers: Collection[str] | None = None,
 ) -> Report:
     """Load `checkpoint` into `module` and print one line of coverage. A misfit raises before anything changes.
 
@@ -39,6 +41,7 @@ def load_weights(
       absent on either side.
     - 'finetune': layers that depend on the classes keep their present values when the count differs, or when
       `classes` differs from the file's names. Mask, semantic and auxiliary heads that the model lacks are dropped.
+      `class_layers` are the keys of those layers; without it, they are those of the shipped models' heads.
     """
     if mode not in MODES:
         raise UserError(f'Unknown mode {mode!r}. Choose from {", ".join(MODES)}.')
@@ -52,40 +55,74 @@ def load_weights(
         module = getattr(module, 'backbone', module)
 
     layout, weights = to_official(checkpoint.state_dict)
-    weights = _select(weights, module, checkpoint.source)
+    if newer := [key for key in weights if any(mark in key for mark in _SWIN_V2)]:
+        raise UserError(
+            f'{checkpoint.source} is a Swin V2 checkpoint (it has {name_some(newer, 2)}). V2 is another architecture: '
+            "use Swin V1 weights, such as pretrained='imagenet'."
+        )
+    weights = _select(weights, module)
     report = Report(checkpoint.source, layout)
-    state = module.state_dict()
+    own = module.state_dict()
+    prefix = '' if hasattr(module, 'backbone') else 'backbone.'
+    state = _select(to_official(own)[1], module)
+    if not prefix and not _is_classifier(module) and _is_headless(weights, state):
+        raise UserError(
+            f'{checkpoint.source} holds a backbone only, with no detection or segmentation heads. '
+            f'To train from it, pass --cfg-options model.backbone.pretrained={checkpoint.source}'
+        )
+    if class_layers is None:
+        class_layers = [key for key in state if _CLASS_LAYER.fullmatch(key) and _follows_classes(module, key)]
     if mode == 'finetune':
         renamed = bool(classes and checkpoint.classes and [name.strip() for name in classes] != checkpoint.classes)
-        _set_aside_for_finetuning(weights, state, module, renamed, report)
+        _set_aside_for_finetuning(weights, state, class_layers, renamed, report)
     _set_aside_absent(weights, state, module, mode, report)
-    state.update(_fit(weights, state, mode, report))
-    module.load_state_dict(state)
-
-    logger = logging.getLogger('swin_dense')
-    (logger.info if logger.handlers else print)(str(report))
+    fitted = {prefix + key: value for key, value in _fit(weights, state, mode, class_layers, report).items()}
+    if _is_classifier(module):
+        fitted = to_official(fitted)[1]
+    module.load_state_dict(own | from_official(fitted, own))
+    _say(report)
     return report
 
 
-def _select(weights: Weights, module: nn.Module, source: str) -> Weights:
-    """The part of the file that is meant for this kind of module, under the module's names."""
-    if newer := [key for key in weights if any(mark in key for mark in _SWIN_V2)]:
-        raise UserError(
-            f'{source} is a Swin V2 checkpoint (it has {name_some(newer, 2)}). V2 is another architecture: '
-            "use Swin V1 weights, such as pretrained='imagenet'."
-        )
+def check_first_weights(module: nn.Module, weights: Weights, source: str) -> None:
+    """Fit, in place, the `weights` that a part other than a Swin is about to load, and refuse a misfit.
+
+    Configs add layers to ImageNet networks (offsets, attention, output norms). So a weight may be missing if the file
+    has no layer of that name anywhere. The first layer may not, nor half of all.
+    """
+    state = {key: value for key, value in module.state_dict().items() if value.is_floating_point()}
+    if not weights.keys() & state.keys():
+        weights.update(backbone_of(weights))
+    for key in weights.keys() - module.state_dict().keys():
+        del weights[key]
+    report, known, first = Report(source, 'plain'), _words(*weights), next(iter(state))
+    if first in weights and state[first].ndim == 4 and weights[first].shape[1] != state[first].shape[1]:
+        weights[first] = spread_channels(weights[first].float(), state[first].shape[1])
+        report.resized.append(first)
+    if first in weights and 2 * sum(map(torch.numel, weights.values())) > sum(map(torch.numel, state.values())):
+        report.reset = [key for key in state if key not in weights and _words(key) - known]
+    _fit({key: weights[key] for key in state if key in weights}, state, 'exact', (), report)
+    weights.update({key: value for key, value in module.state_dict().items() if key not in weights})
+    _say(report)
+
+
+def _words(*keys: str) -> set[str]:
+    return {word for key in keys for word in re.sub(r'\d', '', key).split('.')}
+
+
+def _say(report: Report) -> None:
+    logger = logging.getLogger('swin_dense')
+    (logger.info if logger.handlers else print)(str(report))
+
+
+def _select(weights: Weights, module: nn.Module) -> Weights:
+    """The part of the weights that is meant for this kind of module."""
     if (embedding := 'backbone.absolute_pos_embed') in weights:
         weights[embedding] = embedding_as_grid(weights[embedding])
     if not hasattr(module, 'backbone'):
         return backbone_of(weights)
     if _is_classifier(module):
         return {key.replace('backbone.norm.', 'backbone.norm3.'): value for key, value in weights.items()}
-    state = module.state_dict()
-    if _is_headless(weights) and not _is_headless(state) and weights.keys() & state.keys():
-        raise UserError(
-            f'{source} holds a backbone only, with no detection or segmentation heads. '
-            f'To train from it, pass --cfg-options model.backbone.pretrained={source}'
-        )
     return weights
 
 
@@ -93,12 +130,14 @@ def _is_classifier(module: nn.Module) -> bool:
     return isinstance(getattr(module, 'head', None), nn.Linear)
 
 
-def _is_headless(weights: Weights) -> bool:
-    return all(key.startswith(('backbone.', 'head.')) for key in weights)
+def _is_headless(weights: Weights, state: Weights) -> bool:
+    """Whether the file holds the model's backbone, and none of its heads."""
+    bare = [all(key.startswith(('backbone.', 'head.')) for key in side) for side in (weights, state)]
+    return bare == [True, False] and bool(weights.keys() & state.keys())
 
 
 def _set_aside_for_finetuning(
-    weights: Weights, state: Weights, module: nn.Module, renamed: bool, report: Report
+    weights: Weights, state: Weights, class_layers: Collection[str], renamed: bool, report: Report
 ) -> None:
     """Take out of `weights` the heads that the model lacks, and the layers that belong to other classes."""
     for head in _OPTIONAL_HEADS:
@@ -107,9 +146,8 @@ def _set_aside_for_finetuning(
             report.dropped.append(head)
             for key in stored:
                 del weights[key]
-    for key, value in state.items():
-        is_class_layer = key in weights and _CLASS_LAYER.fullmatch(key)
-        if is_class_layer and (weights[key].shape != value.shape or (renamed and _follows_classes(module, key))):
+    for key in class_layers:
+        if key in weights and (renamed or weights[key].shape != state[key].shape):
             report.reset.append(key)
             del weights[key]
 
@@ -145,7 +183,7 @@ def _set_aside_absent(weights: Weights, state: Weights, module: nn.Module, mode:
             report.reset.append(key)
 
 
-def _fit(weights: Weights, state: Weights, mode: str, report: Report) -> Weights:
+def _fit(weights: Weights, state: Weights, mode: str, class_layers: Collection[str], report: Report) -> Weights:
     """The weights in the module's shapes. Whatever is still unaccounted for is an error."""
     fitted, misshapen = {}, []
     for key in [key for key in state if key in weights]:
@@ -164,7 +202,7 @@ def _fit(weights: Weights, state: Weights, mode: str, report: Report) -> Weights
     }
     if lines := [f'  {label}: {name_some(keys)}' for label, keys in misfits.items() if keys]:
         remedy = 'Use the config that the checkpoint was trained with, or a checkpoint of this architecture.'
-        if len(lines) == 1 and misshapen and all(_CLASS_LAYER.match(entry) for entry in misshapen):
+        if len(lines) == 1 and misshapen and all(entry.split()[0] in class_layers for entry in misshapen):
             remedy = "Only the classes differ. Use the data it was trained on, or --load-from (mode='finetune')."
         elif mode == 'finetune':
             remedy += ' To start from its backbone alone, set model.backbone.pretrained to it instead.'

@@ -1,6 +1,7 @@
 """From a path, URL, hub address or zoo name to a file on this machine. Importing needs the standard library only."""
 
 import hashlib
+import logging
 import os
 import re
 from contextlib import suppress
@@ -8,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from swin_dense.errors import UserError
-from swin_dense.weights.zoo import MODELS, UNRELEASED
+from swin_dense.weights.zoo import MODELS, UNRELEASED, imagenet_source
 
 Source = str | os.PathLike[str]
 
@@ -16,6 +17,17 @@ Source = str | os.PathLike[str]
 HUB_WEIGHTS = ('model.safetensors', 'pytorch_model.bin')
 HUB_CONFIG = 'config.json'
 _HUB_ADDRESS = re.compile(r'hf://(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.*))?')
+_SWIN_URL = re.compile(
+    r'.*(/SwinTransformer/storage/releases/download/v1\.0\.\d|/mmsegmentation/v0\.5/pretrain/swin)/swin_'
+    r'(?P<arch>tiny|small|base|large)_patch4_window(?P<window>7_224|12_384)(?P<data>_22k)?(_\d{8}-\w{8})?\.pth'
+)
+_RESNET_URL = re.compile(
+    r'.*/models/(resnet18-f37072fd|resnet34-b627a593|resnet50-0676ba61|resnet101-63fe2227|resnet152-394f9c45)\.pth'
+)
+
+
+class DownloadError(UserError):
+    """A remote checkpoint could not be fetched."""
 
 
 def check_source(checkpoint: Source) -> None:
@@ -34,8 +46,26 @@ def resolve(checkpoint: Source) -> Path:
     if not path.is_file():
         from swin_dense.weights.download import download
 
-        download(place, path)
+        try:
+            download(place, path)
+        except UserError as error:
+            if not (mirror := _hub_mirror(place)):
+                raise DownloadError(str(error)) from error
+            logging.getLogger('swin_dense').info(f'Cannot download {place}, so the same weights come from {mirror}.')
+            try:
+                return resolve(mirror)
+            except DownloadError as second:
+                raise DownloadError(f'{error}\n{second}') from second
     return path
+
+
+def _hub_mirror(url: str) -> str | None:
+    """The hub's copy of the ImageNet weights that stock configs name."""
+    if swin := _SWIN_URL.fullmatch(url):
+        dataset = 'imagenet22k' if swin['data'] else 'imagenet'
+        return imagenet_source(swin['arch'], int(swin['window'].partition('_')[0]), dataset)
+    resnet = _RESNET_URL.fullmatch(url)
+    return resnet and f'hf://timm/{resnet[1].partition("-")[0]}.tv_in1k'
 
 
 def cache_path(url: str) -> Path:
@@ -101,7 +131,7 @@ def _from_hub(repo: str, file: str | None) -> Path:
                 fetch((file or '').removesuffix(path.name) + HUB_CONFIG)
     except Exception as error:  # The hub client's errors share no base class.
         reason = str(error).strip().partition('\n')[0]
-        raise UserError(
+        raise DownloadError(
             f'Cannot fetch {file or "the weights"} of hf://{repo}. Check the name and the connection, '
             f'or give the path of a local copy. The hub client says: {reason}'
         ) from error
