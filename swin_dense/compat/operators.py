@@ -15,26 +15,12 @@ from torch import Tensor
 from swin_dense.errors import UserError
 from swin_dense.ops.soft_nms import METHODS, soft_nms
 
-__all__ = [
-    'deform_conv_backward_input',
-    'deform_conv_backward_parameters',
-    'deform_conv_forward',
-    'modulated_deform_conv_backward',
-    'modulated_deform_conv_forward',
-    'nms',
-    'roi_align_backward',
-    'roi_align_forward',
-    'sigmoid_focal_loss_backward',
-    'sigmoid_focal_loss_forward',
-    'softnms',
-]
-
 _AVERAGE_POOLING = 1
 _VERSION_1_OPTIONS = ('dH', 'dW', 'padH', 'padW', 'dilationH', 'dilationW', 'group', 'deformable_group')
 _VERSION_2_OPTIONS = ('stride_h', 'stride_w', 'pad_h', 'pad_w', 'dilation_h', 'dilation_w', 'group', 'deformable_group')
 
 
-def _widen(*tensors: Tensor) -> list[Tensor]:
+def widen(*tensors: Tensor) -> list[Tensor]:
     """Cast all to the first one's type, or to float32 if that is wider."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     return [tensor.to(dtype) for tensor in tensors]
@@ -46,12 +32,12 @@ def _exclusive(boxes: Tensor, offset: int) -> Tensor:
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    boxes, scores = _widen(boxes, scores)
+    boxes, scores = widen(boxes, scores)
     return torchvision.ops.nms(_exclusive(boxes, offset), scores, iou_threshold)
 
 
 def softnms(boxes: Tensor, scores: Tensor, dets: Tensor, method: int, offset: int, **options: float) -> Tensor:
-    boxes, scores = _widen(boxes, scores)
+    boxes, scores = widen(boxes, scores)
     keep, scores = soft_nms(_exclusive(boxes, offset), scores, method=METHODS[method], **options)
     dets[: len(keep)] = torch.cat([boxes[keep], scores[:, None]], dim=1)
     return keep
@@ -61,7 +47,7 @@ def roi_align_forward(features: Tensor, rois: Tensor, output: Tensor, *_: Tensor
     if options['pool_mode'] != _AVERAGE_POOLING:
         raise UserError("RoIAlign with pool_mode='max' needs a compiled mmcv. Use pool_mode='avg'.")
     scale, sampling = options['spatial_scale'], (options['sampling_ratio'], options['aligned'])
-    output.copy_(torch.ops.torchvision.roi_align(*_widen(features, rois), scale, *output.shape[2:], *sampling))
+    output.copy_(torch.ops.torchvision.roi_align(*widen(features, rois), scale, *output.shape[2:], *sampling))
 
 
 def roi_align_backward(
@@ -69,14 +55,14 @@ def roi_align_backward(
 ) -> None:
     scale, sampling = options['spatial_scale'], (options['sampling_ratio'], options['aligned'])
     sizes = (*grad_output.shape[2:], *grad_input.shape)
-    grad_input.copy_(torch.ops.torchvision._roi_align_backward(*_widen(grad_output, rois), scale, *sizes, *sampling))
+    grad_input.copy_(torch.ops.torchvision._roi_align_backward(*widen(grad_output, rois), scale, *sizes, *sampling))
 
 
 def _focal_terms(logits: Tensor, labels: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
     """Return each (N, C) entry's logit in favour of the truth, its sign and its alpha. Label C is the background."""
     if weight.numel():
         raise UserError('Sigmoid focal loss with class weights needs a compiled mmcv. Weight its output instead.')
-    (logits,) = _widen(logits)
+    (logits,) = widen(logits)
     positive = (labels[:, None] == torch.arange(logits.shape[1], device=logits.device)).to(logits.dtype)
     sign = 2 * positive - 1
     return logits * sign, sign, 1 - alpha + positive * (2 * alpha - 1)
@@ -102,7 +88,7 @@ def _deform_arguments(
 ) -> list[Any]:
     """The arguments of torchvision's operator. Version 1 is the one without a mask."""
     names = _VERSION_1_OPTIONS if mask is None else _VERSION_2_OPTIONS
-    tensors = _widen(
+    tensors = widen(
         features,
         weight,
         offset,
@@ -114,7 +100,7 @@ def _deform_arguments(
 
 def _deform_gradients(grad_output: Tensor, arguments: list[Any]) -> tuple[Tensor, ...]:
     """Return the gradients of the features, weight, offset, mask and bias."""
-    return torch.ops.torchvision._deform_conv2d_backward(*_widen(grad_output), *arguments)
+    return torch.ops.torchvision._deform_conv2d_backward(*widen(grad_output), *arguments)
 
 
 def deform_conv_forward(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from swin_dense.compat import operators
+from swin_dense.compat import operators, plain_operators
 from swin_dense.errors import UserError
 
 
@@ -11,13 +11,10 @@ def __getattr__(name: str) -> Callable[..., Any]:
     """Answer to every operator name, because `mmcv.ops` checks for all of them when it is imported."""
     if name.startswith('__'):
         raise AttributeError(name)
-    if name in operators.__all__:
-        return getattr(operators, name)
+    if operator := getattr(operators, name, None) or getattr(plain_operators, name, None):
+        return operator
 
     def missing(*args: Any, **kwargs: Any) -> NoReturn:
-        raise UserError(
-            f'The mmcv operator {name!r} needs a compiled mmcv. Without one, swin_dense supplies NMS, soft-NMS, '
-            'RoIAlign, sigmoid focal loss and deformable convolution only.'
-        )
+        raise UserError(f'The mmcv operator {name!r} needs a compiled mmcv: swin_dense has no version of it.')
 
     return missing
