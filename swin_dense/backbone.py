@@ -1,6 +1,7 @@
 """`SwinDense`: the Swin Transformer as an mmengine backbone, for mmdet and mmseg alike."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +35,12 @@ _FIXED = {
     'act_cfg': {'type': 'GELU'},
     'norm_cfg': {'type': 'LN'},
 }
+# Their other arguments, which mean the same here and have the same defaults.
+_FIRST_WEIGHTS = {'pretrained', 'init_cfg', 'convert_weights'}
+_SHARED = {
+    *('embed_dims', 'depths', 'num_heads', 'window_size', 'in_channels', 'out_indices', 'mlp_ratio', 'drop_path_rate'),
+    *('use_abs_pos_embed', 'pretrain_img_size', 'with_cp', 'frozen_stages'),
+}
 
 
 # The root registry serves both scopes. The name differs from theirs, because their own classes would shadow it.
@@ -47,6 +54,7 @@ class SwinDense(SwinTransformer):
             which runners call only when training starts.
         init_cfg: `dict(type='Pretrained', checkpoint=...)`, used where `pretrained` is None.
         convert_weights: has no effect, because layouts are recognised from their keys.
+        stock_names: the optimiser's `custom_keys` mean the names that mmdet's and mmseg's Swin give the parameters.
     """
 
     def __init__(
@@ -58,16 +66,18 @@ class SwinDense(SwinTransformer):
         depths: Sequence[int] | None = None,
         num_heads: Sequence[int] | None = None,
         convert_weights: bool = False,
+        stock_names: bool = False,
         **arguments: Any,
     ) -> None:
         for name in _FIXED.keys() & arguments.keys():
-            _check_fixed(name, arguments.pop(name))
+            if reason := _departure(name, arguments.pop(name)):
+                raise UserError(f'{reason}.')
         named = find_arch(arch)
         size = Arch(embed_dims or named.embed_dims, tuple(depths or named.depths), tuple(num_heads or named.num_heads))
         super().__init__(*size, **arguments)
         if init_cfg and not (isinstance(init_cfg, dict) and init_cfg.get('type') == 'Pretrained'):
             raise UserError(f"SwinDense takes init_cfg=dict(type='Pretrained', checkpoint=...), not {init_cfg}.")
-        self.size = size
+        self.size, self.stock_names = size, stock_names
         self.pretrained = pretrained or (init_cfg['checkpoint'] if init_cfg else None)
 
     def init_weights(self) -> None:
@@ -101,11 +111,35 @@ class SwinDense(SwinTransformer):
         raise UserError(f'There are no ImageNet weights for {self.size}. Set pretrained to a checkpoint or to None.')
 
 
-def _check_fixed(name: str, value: Any) -> None:
+def _departure(name: str, value: Any) -> str | None:
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if (key, item) != ('requires_grad', True)}
-    if (tuple(value) if isinstance(value, list) else value) != _FIXED[name]:
-        raise UserError(f'SwinDense supports only {name}={_FIXED[name]!r}, as in the published models, not {value!r}.')
+    if (tuple(value) if isinstance(value, list) else value) == _FIXED[name]:
+        return None
+    return f'SwinDense supports only {name}={_FIXED[name]!r}, as in the published models, not {value!r}'
+
+
+def stock_obstacle(settings: Mapping[str, Any]) -> str | None:
+    """Why `SwinDense` cannot stand in for mmdet's or mmseg's Swin with these settings, or None if it can."""
+    for name, value in settings.items():
+        if name in _FIXED and (reason := _departure(name, value)):
+            return reason
+        if name not in {*_FIXED, *_SHARED, *_FIRST_WEIGHTS, 'type', '_scope_'}:
+            return f'{name} is no argument of the stock Swin'
+    if settings.get('use_abs_pos_embed'):
+        return 'SwinDense keeps its absolute position embedding in another shape'
+    start = settings.get('init_cfg') or {'type': 'Pretrained', 'checkpoint': settings.get('pretrained')}
+    if not (isinstance(start, Mapping) and start.get('type') == 'Pretrained' and 'checkpoint' in start):
+        return "SwinDense takes only init_cfg=dict(type='Pretrained', checkpoint=...)"
+    if re.match(r'(?!https?:|hf:)[\w-]+://', str(start['checkpoint'])):
+        return f'only mmengine can fetch {start["checkpoint"]}'
+    return None
+
+
+def as_stock_swin(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of mmdet's or mmseg's Swin that equals this `SwinDense`, without its first weights."""
+    given = {name: value for name, value in settings.items() if name in {*_SHARED, *_FIXED} and value is not None}
+    return {'type': 'SwinTransformer'} | find_arch(settings.get('arch', 'tiny'))._asdict() | given
 
 
 @MODELS.register_module()

@@ -21,22 +21,32 @@ def has_fast_path(x: Tensor) -> bool:
     return is_cpu_float32(x) or (x.is_cuda and runs_kernels(x))
 
 
+class Twin:
+    """A stock class with fast paths. `twins.set_output_forms` sets these two where other code relies on them."""
+
+    contiguous_outputs = False  # otherwise maps may be channels-last
+    full_outputs = False  # otherwise masks are run-length encoded, and there are no `seg_logits`
+
+    def handed_on(self, maps: Tensor) -> Tensor:
+        return maps.contiguous() if self.contiguous_outputs else maps
+
+
 class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias) if x.ndim > 1 and x.numel() else super().forward(x)
 
 
-class FastConv2d(nn.Conv2d):
+class FastConv2d(Twin, nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
-        return convolve(maps, self.weight, self.bias) if has_fast_path(maps) else super().forward(maps)
+        return self.handed_on(convolve(maps, self.weight, self.bias)) if has_fast_path(maps) else super().forward(maps)
 
 
-class FastConvModule(ConvModule):
+class FastConvModule(Twin, ConvModule):
     """Convolution, optional batch norm and optional ReLU in one pass, when the norm's statistics are fixed."""
 
     def forward(self, maps: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
         if activate and norm and has_fast_path(maps) and (folded := self.folded()):
-            return convolve(maps, *folded, relu=self.with_activation)
+            return self.handed_on(convolve(maps, *folded, relu=self.with_activation))
         return super().forward(maps, activate, norm)
 
     def folded(self) -> tuple[Tensor, Tensor | None] | None:
@@ -57,7 +67,7 @@ class FastConvModule(ConvModule):
         return weight * scale[:, None, None, None], norm.bias + offset * scale
 
 
-class FastLayers:
+class FastLayers(Twin):
     """Mixed in before a stock head or neck: turns the layers that it builds into the ones above."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

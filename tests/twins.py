@@ -5,6 +5,7 @@ import torch
 
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.stock import with_stock_heads
+from swin_dense.fast_layers import Twin
 from tests.helpers import assert_near, randomise
 
 
@@ -28,7 +29,7 @@ def twins(config):
         config.model.bbox_head.norm_cfg = dict(type='GN', num_groups=2)
     ours, stock = steady(build_model(config)), build_model(with_stock_heads(config))
     stock.load_state_dict(ours.state_dict())
-    fast = [any(type(module).__name__.startswith('Fast') for module in model.modules()) for model in (ours, stock)]
+    fast = [any(isinstance(module, Twin) for module in model.modules()) for model in (ours, stock)]
     assert fast == [True, False]
     return ours, stock
 

@@ -13,13 +13,14 @@ from mmengine.registry import DATASETS, MODELS, DefaultScope
 from mmengine.runner import checkpoint as mmengine_checkpoints
 from torch import nn
 
+from swin_dense.compat.precision import predict_in_float32
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.tree import as_plain, differences
 from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
-from swin_dense.engine.devices import predict_in_float32
 from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
+from swin_dense.fast.twins import set_output_forms, with_twins
 from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint
@@ -85,10 +86,15 @@ def building(config: Config, part: str) -> Iterator[None]:
             ) from error
 
 
-def build_model(config: Config, synchronised: bool = False) -> Any:
-    """The model with random weights. SyncBN becomes BN unless several GPUs are `synchronised`."""
+def build_model(config: Config, synchronised: bool = False, full_outputs: bool = False) -> Any:
+    """The model with random weights, and with fast twins for its stock classes unless the config has `fast = False`.
+
+    SyncBN becomes BN unless several GPUs are `synchronised`. `full_outputs` gives predictions their stock form, with
+    bitmap masks and `seg_logits`, for code other than ours to read.
+    """
     with building(config, 'model'):
-        model = MODELS.build(config.model.copy())
+        model = MODELS.build(with_twins(config)[0])
+    set_output_forms(model, full_outputs)
     predict_in_float32(model)
     return model if synchronised else revert_sync_batchnorm(model)
 

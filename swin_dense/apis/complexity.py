@@ -46,19 +46,10 @@ def measure(config: Config, size: tuple[int, int] | None = None) -> Complexity:
     crop = config.model.get('data_preprocessor', {}).get('size')
     size = size or ((crop[0], 4 * crop[0]) if crop else COCO_SIZE)
     with torch.device('meta'):
-        model = build_model(config).eval()
-        _use_stock_arithmetic(model)
+        model = build_model(Config(config.to_dict() | {'fast': False})).eval()  # The twins save multiplications.
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             _run_heads(model, model.extract_feat(torch.empty(1, 3, *size)))
     return Complexity(sum(weight.numel() for weight in model.parameters()) / 1e6, counter.get_total_flops() / 2e9)
-
-
-def _use_stock_arithmetic(model: nn.Module) -> None:
-    """Turn our faster heads back into the classes that they extend, because they save multiplications."""
-    for module in model.modules():
-        stock = [base for base in type(module).__mro__ if base.__module__.startswith(('mmdet.', 'mmseg.', 'mmcv.'))]
-        if stock and type(module).__module__.startswith('swin_dense.'):
-            module.__class__ = stock[0]
 
 
 def _run_heads(model: Any, features: tuple[Tensor, ...]) -> None:

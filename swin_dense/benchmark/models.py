@@ -20,8 +20,9 @@ from swin_dense.config.tree import as_plain
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
+from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.engine.plan import Plan
-from swin_dense.engine.step import Stepper, batch_seed, optimiser_settings
+from swin_dense.engine.step import Stepper, batch_seed
 from swin_dense.inference.result import Result
 from swin_dense.tasks import task_of
 

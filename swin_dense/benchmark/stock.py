@@ -8,25 +8,18 @@ import torch
 from mmengine.config import Config
 
 from swin_dense.apis.build import build_model
+from swin_dense.backbone import as_stock_swin
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine.log import quieten_mmengine
-from swin_dense.swin.archs import find_arch
 
 
 def with_stock_heads(config: Config) -> Config:
-    settings = as_plain(config.to_dict())
-    for section in sections(settings['model']):
-        if 'type' in section:
-            section['type'] = section['type'].removeprefix('Fast')
-    return Config(settings)
+    return Config(as_plain(config.to_dict()) | {'fast': False})
 
 
 def stock_config(config: Config) -> Config:
     config = with_stock_heads(config)
-    backbone = config.model.backbone
-    for name, value in find_arch(backbone.pop('arch', 'tiny'))._asdict().items():
-        backbone.setdefault(name, value)
-    backbone.update(type='SwinTransformer', pretrained=None)
+    config.model.backbone = as_stock_swin(config.model.backbone)
     if config.default_scope == 'mmdet':
         for step in sections(config.train_dataloader):
             if step.get('type') == 'LoadObjects':

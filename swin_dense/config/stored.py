@@ -9,6 +9,7 @@ from typing import Any
 
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.errors import UserError
+from swin_dense.fast.twins import stock_name
 from swin_dense.weights.read import Checkpoint
 
 _BUILDABLE = frozenset(
@@ -56,7 +57,7 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     for section in sections(settings):
         section.update(dict.fromkeys(section.keys() & _TRAINING_ONLY))
         section.pop('attention', None)  # It suited the device that trained the model.
-        if section.get('type', 'ReLU').removeprefix('Fast') not in _BUILDABLE:
+        if stock_name(section.get('type', 'ReLU')) not in _BUILDABLE:
             raise UserError(
                 f'Refused the config stored in {checkpoint.source}: {section["type"]} is not known to be safe to '
                 "build. If you trust it, pass the run's config.py with --config (in Python, config=...)."

@@ -101,5 +101,10 @@ def _norm_and_relu(norm: _BatchNorm, grid: Tensor, weight: Tensor, bias: Tensor)
 
 
 @MODELS.register_module()
+class FastShared4Conv1FCBBoxHead(FastConvFCBBoxHead, models.Shared4Conv1FCBBoxHead):
+    pass
+
+
+@MODELS.register_module()
 class FastShared2FCBBoxHead(BatchedBoxes, models.Shared2FCBBoxHead):
     pass

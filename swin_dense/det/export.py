@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.det.export_check import compare_detections
-from swin_dense.inference.export.graph import Graph, Normalise, refuse, require, twin
+from swin_dense.inference.export.graph import Graph, Normalise, refuse, require, sharing_copy
 from swin_dense.inference.export.operators import RoiAlign, suppress, top
 from swin_dense.ops.windows import padded_length
 
@@ -71,7 +71,7 @@ class _Detector(nn.Module):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.normalise = Normalise(network.data_preprocessor)
-        self.network = twin(network)
+        self.network = sharing_copy(network)
         for parent in list(self.network.roi_head.modules()):
             for name, child in list(parent.named_children()):
                 if isinstance(child, models.SingleRoIExtractor):

@@ -26,6 +26,11 @@ class FastATSSHead(FastLayers, models.ATSSHead):
 
 
 @MODELS.register_module()
+class FastRetinaHead(FastLayers, models.RetinaHead):
+    pass
+
+
+@MODELS.register_module()
 class FastFusedSemanticHead(FastLayers, models.FusedSemanticHead):
     pass
 

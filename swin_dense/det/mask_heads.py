@@ -37,7 +37,7 @@ class _CompactMasks(FastLayers):
         rescale: bool = False,
         activate_map: bool = False,
     ) -> Any:
-        if not rescale or rcnn_test_cfg.mask_thr_binary < 0:
+        if self.full_outputs or not rescale or rcnn_test_cfg.mask_thr_binary < 0:
             arguments = (mask_preds, bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map)
             return super()._predict_by_feat_single(*arguments)  # type: ignore[misc]
         # In place: mmdet's RoI heads rely on that.

@@ -9,6 +9,7 @@ from mmdet.registry import MODELS
 from torch import Tensor
 from torch.nn import functional as F
 
+from swin_dense.fast_layers import Twin
 from swin_dense.gpu.launch import runs_kernels
 from swin_dense.gpu.roi_align import MOST_LEVELS, Pooling, pool_pyramid
 from swin_dense.ops.linear import computing_dtype, is_cpu_float32
@@ -16,7 +17,7 @@ from swin_dense.ops.roi_align import roi_align
 
 
 @MODELS.register_module()
-class FastSingleRoIExtractor(SingleRoIExtractor):
+class FastSingleRoIExtractor(Twin, SingleRoIExtractor):
     keeps_boxes_exact = True  # for `predict_in_float32`
 
     def forward(
@@ -35,6 +36,7 @@ class FastSingleRoIExtractor(SingleRoIExtractor):
         scales = tuple(layer.spatial_scale for layer in self.roi_layers)[: len(feats)]
         if on_gpu:
             pyramid = [level.to(computing_dtype(feats[0])) for level in feats]
-            return pool_pyramid(pyramid, rois, Pooling(scales, self.finest_scale, size, layer.sampling_ratio, merge))
+            pooling = Pooling(scales, self.finest_scale, size, layer.sampling_ratio, merge)
+            return self.handed_on(pool_pyramid(pyramid, rois, pooling))
         levels = self.map_roi_levels(rois, len(feats)).clamp(0, len(feats) - 1)
-        return roi_align(feats, scales, rois, levels, size, layer.sampling_ratio, merge)
+        return self.handed_on(roi_align(feats, scales, rois, levels, size, layer.sampling_ratio, merge))

@@ -9,6 +9,7 @@ import torch
 from swin_dense import __version__
 from swin_dense.config.tree import as_plain, differences, sections
 from swin_dense.errors import UserError
+from swin_dense.fast.twins import stock_name
 from swin_dense.files import write_atomically
 from swin_dense.weights.read import FORMAT_VERSION, Checkpoint
 
@@ -68,7 +69,7 @@ def _identity(meta: dict[str, Any]) -> dict[str, Any]:
         for key in ('with_cp', 'attention', 'pretrained', 'test_cfg'):
             section.pop(key, None)
         if 'type' in section:
-            section['type'] = section['type'].removeprefix('Fast')  # the same model, only quicker
+            section['type'] = stock_name(section['type'])  # the same model, only quicker
     return {
         'the total batch size': config['auto_scale_lr']['base_batch_size'],
         'the seed': config['randomness']['seed'],

@@ -1,13 +1,12 @@
 """Choosing the device and the precision, and joining the processes that torchrun started."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import distributed
 
 from swin_dense.errors import UserError
 
@@ -16,7 +15,6 @@ _LESS_MEMORY = (
     'These help: --cfg-options model.backbone.with_cp=True (recomputes activations), --cfg-options '
     'train_dataloader.batch_size=1 (keeps the total batch by accumulation), --precision bf16, or a _lite config.'
 )
-_PREDICTION_LAYER = re.compile(r'.*\.(rpn_(cls|reg)|fc_(cls|reg)|atss_(cls|reg|centerness)|conv_(logits|seg))')
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -56,24 +54,6 @@ def choose_precision(name: str | None, device: torch.device) -> str:
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager:
     return torch.autocast(device.type, _PRECISIONS[precision] if precision != 'fp32' else None, precision != 'fp32')
-
-
-def predict_in_float32(model: nn.Module) -> None:
-    """Keep boxes, NMS and losses in float32 under autocast. In bf16, coordinates near 1000 are 4 pixels apart."""
-    for name, module in model.named_modules():
-        if _PREDICTION_LAYER.fullmatch(name):
-            module.register_forward_hook(_widen_output)
-        elif hasattr(module, 'roi_layers') and not hasattr(module, 'keeps_boxes_exact'):
-            # mmdet's extractors round the boxes to the type of the features.
-            module.register_forward_pre_hook(_widen_features)
-
-
-def _widen_output(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
-    return output.float()
-
-
-def _widen_features(module: nn.Module, inputs: tuple) -> tuple:
-    return [level.float() for level in inputs[0]], *inputs[1:]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from swin_dense.config.tree import as_plain
 from swin_dense.engine.evaluation import Evaluation, EvaluationJob, EvaluationLoop
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import TrainingJob, TrainingLoop
-from swin_dense.engine.step import optimiser_settings
+from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.engine.task import Scores
 from swin_dense.errors import UserError
 

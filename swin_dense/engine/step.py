@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.config import Config
 from mmengine.dist import all_reduce, get_rank
-from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
-from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from mmengine.optim import OptimWrapper
 from torch import nn
 
 from swin_dense.compat.allocator import release_free_memory
-from swin_dense.config.tree import as_plain
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.log import logger
@@ -23,27 +20,6 @@ from swin_dense.engine.plan import Plan
 
 # From this size on, a step on a CPU is limited by memory more than by time.
 _LARGE_BATCH_VALUES = 2_000_000
-
-
-@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
-class FewGroupsConstructor(DefaultOptimWrapperConstructor):
-    """Merges parameters with equal settings. mmengine gives each its own group, which defeats fused optimisers."""
-
-    def add_params(self, params: list[dict], module: nn.Module, prefix: str = '', **options: Any) -> None:
-        super().add_params(params, module, prefix, **options)
-        if not prefix:
-            merged: dict[str, dict] = {}
-            for group in params:
-                settings = {key: value for key, value in group.items() if key != 'params'}
-                merged.setdefault(repr(settings), settings | {'params': []})['params'] += group['params']
-            params[:] = merged.values()
-
-
-def optimiser_settings(config: Config) -> dict[str, Any]:
-    settings = {'constructor': 'FewGroupsConstructor'} | as_plain(config.optim_wrapper)
-    if settings['optimizer']['type'] == 'AdamW':
-        settings['optimizer'].setdefault('fused', True)
-    return settings
 
 
 def batch_seed(seed: int, step: int, position: int) -> int:

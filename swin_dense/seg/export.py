@@ -7,7 +7,16 @@ import numpy as np
 from mmseg import models
 from torch import nn
 
-from swin_dense.inference.export.graph import Graph, Normalise, Run, as_batch, compare_maps, refuse, require, twin
+from swin_dense.inference.export.graph import (
+    Graph,
+    Normalise,
+    Run,
+    as_batch,
+    compare_maps,
+    refuse,
+    require,
+    sharing_copy,
+)
 from swin_dense.inference.export.operators import AdaptivePool
 
 
@@ -20,7 +29,7 @@ def segmenter_graph(network: Any) -> Graph:
         refuse('padding at test time (model.data_preprocessor.test_cfg)')
     if network.out_channels == 1:
         refuse('a single output channel')
-    head = twin(network.decode_head)
+    head = sharing_copy(network.decode_head)
     for branch in head.psp_modules:
         branch[0] = AdaptivePool(branch[0].output_size)
     neck = [network.neck] if network.with_neck else []

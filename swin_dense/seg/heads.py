@@ -18,9 +18,10 @@ from swin_dense.ops.resample import resize_matrix
 class _TiledLoss(FastLayers):
     def loss_by_feat(self: Any, seg_logits: Tensor, batch_data_samples: list) -> dict[str, Tensor]:
         loss = self.loss_decode
-        plain = type(loss) is models.CrossEntropyLoss and not (loss.use_sigmoid or loss.use_mask or loss.class_weight)
+        plain = type(loss) is models.CrossEntropyLoss and not (loss.use_sigmoid or loss.use_mask)
+        plain = plain and loss.class_weight is None
         if not (plain and loss.reduction == 'mean' and self.sampler is None and has_fast_path(seg_logits)):
-            return super().loss_by_feat(seg_logits, batch_data_samples)  # type: ignore[misc]
+            return super().loss_by_feat(seg_logits.contiguous(), batch_data_samples)  # type: ignore[misc]
         labels = self._stack_batch_gt(batch_data_samples)[:, 0]
         rows, columns = (
             resize_matrix(seg_logits.shape[2 + i], labels.shape[1 + i], self.align_corners, labels.device)
@@ -62,4 +63,4 @@ class FastUPerHead(_TiledLoss, models.UPerHead):
             fused = convolve_pyramid(levels, *folded, self.align_corners)
         else:
             fused = fusion.norm(convolve_pyramid(levels, fusion.conv.weight, fusion.conv.bias, self.align_corners))
-        return fusion.activate(fused) if fusion.with_activation else fused
+        return self.handed_on(fusion.activate(fused) if fusion.with_activation else fused)

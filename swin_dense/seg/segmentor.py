@@ -7,10 +7,12 @@ import torch
 from mmengine.model import BaseTTAModel
 from mmengine.structures import PixelData
 from mmseg.models import EncoderDecoder
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
+from swin_dense.fast_layers import Twin
 from swin_dense.gpu.labels import Taps, label_image, taps_of
 from swin_dense.gpu.launch import runs_kernels
 from swin_dense.ops.logits import CoarseLogits, label_map
@@ -18,11 +20,11 @@ from swin_dense.ops.resample import resize_matrix, resize_rows
 
 
 @MODELS.register_module()
-class FastEncoderDecoder(EncoderDecoder):
+class FastEncoderDecoder(Twin, EncoderDecoder):
     """Its predictions hold `pred_sem_seg` but no `seg_logits`."""
 
     def predict(self, inputs: Tensor, data_samples: list[SegDataSample] | None = None) -> list[SegDataSample]:
-        if data_samples is None or self.out_channels == 1:
+        if self.full_outputs or data_samples is None or self.out_channels == 1:
             return super().predict(inputs, data_samples)
         for sample, grid, axes in zip(data_samples, *_logits_and_axes(self, inputs, data_samples), strict=True):
             if runs_kernels(grid) and all(axis.coarse <= axis.length for axis in axes):
@@ -74,7 +76,11 @@ def _taps(axis: _Axis) -> Taps:
 
 def _logits_and_axes(model: Any, inputs: Tensor, samples: list[SegDataSample]) -> tuple[Tensor, list[list[_Axis]]]:
     """(B, h, w, classes) logits, and the way from each image's rows and columns to those of its file."""
-    if model.test_cfg.get('mode', 'whole') == 'whole':
+    head = type(model.decode_head)
+    resizes_only = all(
+        getattr(head, name, None) is getattr(BaseDecodeHead, name) for name in ('predict', 'predict_by_feat')
+    )
+    if resizes_only and model.test_cfg.get('mode', 'whole') == 'whole':
         logits = model.decode_head(model.extract_feat(inputs))
     else:
         logits = model.inference(inputs, [sample.metainfo for sample in samples])

@@ -24,6 +24,13 @@ _OPENMMLAB: Rules = (
     (r'\.ffn\.layers\.0\.0\.', '.mlp.fc1.'),
     (r'\.ffn\.layers\.1\.', '.mlp.fc2.'),
 )
+_TO_OPENMMLAB: Rules = (
+    (r'^layers\.', 'stages.'),
+    (r'^patch_embed\.proj\.', 'patch_embed.projection.'),
+    (r'\.attn\.', '.attn.w_msa.'),
+    (r'\.mlp\.fc1\.', '.ffn.layers.0.0.'),
+    (r'\.mlp\.fc2\.', '.ffn.layers.1.'),
+)
 # timm 0.9 moved each merging layer to the start of the next stage.
 _TIMM: Rules = ((r'^layers\.(\d+)\.downsample\.', lambda match: f'layers.{int(match[1]) - 1}.downsample.'),)
 _TORCHVISION: Rules = (
@@ -91,6 +98,11 @@ def backbone_of(weights: Weights) -> Weights:
     return {key.removeprefix('backbone.'): value for key, value in weights.items() if key.startswith('backbone.')}
 
 
+def openmmlab_name(key: str) -> str:
+    """What mmdet's and mmseg's Swin call a backbone's weight."""
+    return _renamed(key, _TO_OPENMMLAB)
+
+
 def _convert_backbone(weights: Weights) -> tuple[str, Weights]:
     def has(pattern: str) -> bool:
         return any(re.search(pattern, key) for key in weights)
@@ -107,12 +119,13 @@ def _convert_backbone(weights: Weights) -> tuple[str, Weights]:
 
 
 def _rename(weights: Weights, rules: Rules) -> Weights:
-    renamed = {}
-    for key, value in weights.items():
-        for pattern, replacement in rules:
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = value
-    return renamed
+    return {_renamed(key, rules): value for key, value in weights.items()}
+
+
+def _renamed(key: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def _is_merging(key: str, value: Tensor) -> bool:

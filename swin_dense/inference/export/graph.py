@@ -44,11 +44,11 @@ def refuse(part: str) -> NoReturn:
 
 def require(module: object, *kinds: type) -> None:
     """Refuse any other class than these and their fast twins: a subclass may predict in its own way."""
-    if type(module).__name__.removeprefix('Fast') not in [kind.__name__ for kind in kinds]:
+    if next(kind for kind in type(module).__mro__ if not kind.__module__.startswith('swin_dense.')) not in kinds:
         refuse(type(module).__name__)
 
 
-def twin(module: nn.Module) -> Any:
+def sharing_copy(module: nn.Module) -> Any:
     """A copy that shares the weights, in which layers can be replaced while the original stays the reference."""
     return deepcopy(module, {id(weight): weight for weight in module.parameters()})
 
