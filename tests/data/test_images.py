@@ -94,3 +94,50 @@ def test_listing_follows_links_once_and_skips_hidden_files(tmp_path):
     (tmp_path / 'in/link').symlink_to(tmp_path / 'elsewhere')
     (tmp_path / 'in/loop').symlink_to(tmp_path / 'in')
     assert list_images(tmp_path / 'in') == [tmp_path / 'in/b.JPG', tmp_path / 'in/link/a.png']
+
+
+@pytest.mark.parametrize('suffix', ['avif', 'gif', 'jp2', 'ppm', 'tga', 'qoi', 'pcx', 'sgi', 'dds'])
+def test_other_formats_match_pillow(tmp_path, suffix):
+    path = save(tmp_path / f'a.{suffix}', RGB)
+    assert list_images(tmp_path) == [path] and inspect_image(path)[:2] == (30, 20)
+    with Image.open(path) as image:
+        assert np.array_equal(read_image(path), image.convert('RGB'))
+
+
+def test_postscript_is_not_opened(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / 'a.png', 'EPS')
+    with pytest.raises(UserError, match='not an image of a supported kind'):
+        read_image(tmp_path / 'a.png')
+
+
+@pytest.mark.parametrize(
+    ('name', 'mode', 'options'),
+    [
+        ('a.jpg', 'RGB', {}),
+        ('a.jpg', 'L', {'progressive': True}),
+        ('a.jpg', 'CMYK', {}),
+        ('a.png', 'RGB', {'compress_level': 0}),
+        ('a.tif', 'RGB', {'compression': 'tiff_adobe_deflate'}),
+    ],
+)
+def test_damage_in_the_middle_is_named(tmp_path, name, mode, options):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 90, (120, 160, 3), np.uint8)).convert(mode)
+    content = bytearray(save(tmp_path / name, image, **options).read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 600] = bytes(600)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f'{name}: truncated or damaged'):
+        read_image(tmp_path / name)
+
+
+def test_harmless_oddities_of_a_jpeg_are_no_damage(tmp_path):
+    path = save(tmp_path / 'a.jpg', RGB)
+    content, expected = path.read_bytes(), read_image(path)
+    scan = content.index(b'\xff\xda')
+    for odd in (
+        content + b'a video follows',
+        content[:-2] + bytes(300) + content[-2:],
+        content[:scan] + bytes(20) + content[scan:],
+        content[:11] + b'\x02' + content[12:],
+    ):
+        path.write_bytes(odd)
+        assert np.array_equal(read_image(path), expected)
