@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 # A module may import from its own entry and from those before it. docs/architecture.md has the same order.
 ORDER = """
     __version__ errors files config.tree config.shipped rle ops gpu compat swin weights report data inference.result
-    inference.export fast_layers backbone fast engine det seg config tasks apis.build inference apis benchmark
-    cli __main__
+    inference.export fast_layers backbone fast config.parts engine det seg config tasks apis.build inference apis
+    benchmark cli __main__
 """.split()  # noqa: SIM905
 LIBRARIES = {
     'mmdet': {'det', 'benchmark'},

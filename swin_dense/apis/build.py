@@ -103,8 +103,8 @@ def build_trained_model(config: Config, checkpoint: Checkpoint, classes: Sequenc
     """The model of `config`, sized for `classes`, with every weight from `checkpoint`."""
     refuse_planted_code(checkpoint, config.to_dict())
     task = task_of(config)
-    task.fit_classes(config, len(classes))
     task.fit_weights(config, checkpoint.state_dict)
+    task.fit_classes(config, len(classes))
     _check_variant(config, checkpoint)
     model = build_model(config)
     load_weights(model, checkpoint, 'exact')

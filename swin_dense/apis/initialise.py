@@ -51,6 +51,9 @@ def initialise(model: Any, config: Config, classes: Sequence[str]) -> None:
 def class_layers(model: nn.Module, config: Config, count: int) -> list[str]:
     """The keys of the weights that depend on the classes: those that change shape when there is one class more."""
     wider = deepcopy(config)
+    for section in sections(wider.model):
+        if isinstance(section.get('class_weight'), list | tuple):
+            section['class_weight'] = None
     task_of(wider).fit_classes(wider, count + 1)
     with torch.random.fork_rng(devices=[]):
         shapes = {key: value.shape for key, value in build_model(wider).state_dict().items()}
@@ -81,7 +84,8 @@ def _forget_start(module: Any) -> None:
 
 def _pretrain(model: Any, starts: dict[nn.Module, dict[str, Any]]) -> None:
     """A Swin takes any layout through `load_weights`. Other parts load themselves, since some convert their file."""
-    swins, hooks = {}, {}
+    swins = {}
+    hooks: dict[nn.Module, Any] = {}
 
     def check(module: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
         if not prefix:

@@ -5,56 +5,96 @@ from typing import Any
 
 import numpy as np
 from mmdet.datasets import CocoDataset
+from mmdet.registry import DATASETS
 from mmengine.config import Config
+from pycocotools.mask import toBbox
 from torch import nn
 
+from swin_dense.config.parts import Section, default_names, drop_teacher, fit_class_weights
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind
 from swin_dense.det.export import detector_graph
+from swin_dense.det.families import (
+    BRANCHES,
+    Trait,
+    class_heads,
+    detector,
+    drop_branch,
+    has_branch,
+    most_detections,
+    traits,
+)
 from swin_dense.det.metric import COCO_MAX_DETECTIONS, DetectionMetric
 from swin_dense.det.tta import DetectionTTA
 from swin_dense.engine.log import logger
+from swin_dense.errors import UserError
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
 
 
 def kind(config: Config) -> Kind:
-    return 'instances' if _has(config, 'mask_head') else 'boxes'
+    return 'instances' if has_branch(config.model, 'mask') or Trait.MASKS in traits(config.model) else 'boxes'
 
 
 def default_classes(config: Config) -> list[str]:
-    count, names = _class_heads(config)[0]['num_classes'], CocoDataset.METAINFO['classes']
-    return list(names) if count == len(names) else [str(label) for label in range(count)]
+    counts = [_count(head) for head in class_heads(config.model)]
+    return default_names(config, next(filter(None, counts), 1), DATASETS, CocoDataset.METAINFO['classes'])
 
 
 def fit_classes(config: Config, count: int) -> None:
-    for head in _class_heads(config):
-        head['num_classes'] = count
-    if cap := config.get('max_detections'):
-        test = config.model.test_cfg
-        test.get('rcnn', test)['max_per_img'] = cap
-        # A crowded image needs several candidates for each object to survive the earlier cuts.
-        for stage in filter(None, [test.get('rpn'), test]):
-            for key in {'nms_pre'} | ({'max_per_img'} if stage is not test else set()):
-                if stage.get(key):
-                    stage[key] = max(stage[key], 5 * cap)
+    model, family = config.model, traits(config.model)
+    if Trait.ONE_CLASS in family and count > 1:
+        raise UserError(f'{model.type} finds objects of one class only, and the data has {count}. Use another model.')
+    for head in class_heads(model):
+        fit_class_weights(head, _count(head), count)
+        if Trait.STUFF not in family:
+            head['num_classes'] = count
+        elif _count(head) != count:
+            head.update(num_things_classes=count, num_stuff_classes=0)
+    if Trait.STUFF in family:
+        model.test_cfg['instance_on'] = True
+        if not model.panoptic_head.get('num_stuff_classes', 1):
+            model.test_cfg['panoptic_on'] = False
+    if teacher := model.get('teacher_bbox_head'):
+        if model.get('teacher_ckpt') and teacher['num_classes'] != count:
+            raise UserError(
+                f"This model's teacher knows {teacher['num_classes']} other classes. Train a teacher on this data, "
+                'then set model.teacher_ckpt and model.teacher_bbox_head.num_classes.'
+            )
+        teacher['num_classes'] = count
+    _fit_detections(detector(model), config.get('max_detections'), count, Trait.STUFF in family)
 
 
 def fit_training_data(config: Config, spec: DatasetSpec) -> None:
-    if spec.task == 'boxes' and _has(config, 'mask_head'):
-        logger.info('The data has boxes only, so the model trains and is scored without masks.')
-        _drop(config, 'mask', 'with_mask')
-    if _has(config, 'semantic_head') and not all(sample.mask_path for sample in spec.splits['train']):
-        logger.info('The data has no stuffthingmaps/, so the model trains without its semantic branch.')
-        _drop(config, 'semantic', 'with_stuff')
+    model, family, unused = config.model, traits(config.model), []
+    if spec.task == 'boxes':
+        unused.append('with_mask')
+        if Trait.MASKS in family and Trait.LEARNS_FROM_BOXES not in family:
+            raise UserError(
+                f'This {model.type} learns from masks, and {spec.root} has boxes only. Use a box detector, or a model '
+                'such as Mask R-CNN, which can train without its masks.'
+            )
+        if has_branch(model, 'mask'):
+            logger.info('The data has boxes only, so the model trains and is scored without masks.')
+            drop_branch(model, 'mask')
+    if not all(sample.mask_path for sample in spec.splits['train']):
+        unused.append('with_stuff')
+        if has_branch(model, 'semantic'):
+            logger.info('The data has no stuffthingmaps/, so the model trains without its semantic branch.')
+            drop_branch(model, 'semantic')
+    for step in sections(config.get('train_dataloader')):
+        if step.get('type') == 'LoadObjects':
+            step.update({name: False for name in unused if step.get(name, name == 'with_mask')})
 
 
 def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
-    for part, loading in (('mask', 'with_mask'), ('semantic', 'with_stuff')):
-        if _has(config, f'{part}_head') and not any(f'roi_head.{part}_head.' in key for key in weights):
-            logger.info(f'The checkpoint has no {part} head, so the model runs without one.')
-            _drop(config, part, loading)
+    if Trait.TEACHER in traits(config.model):
+        drop_teacher(config.model)
+    for branch in BRANCHES:
+        if has_branch(config.model, branch) and not any(f'roi_head.{branch}_head.' in key for key in weights):
+            logger.info(f'The checkpoint has no {branch} head, so the model runs without one.')
+            drop_branch(config.model, branch)
 
 
 def check_batch(config: Config, batch_size: int, synchronised: bool) -> None:
@@ -82,6 +122,9 @@ def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     if rles is not None and not isinstance(rles, list):  # a stock head's bitmaps
         rles = [encode_crop(mask.cpu().numpy(), 0, 0, *mask.shape) for mask in rles]
     boxes, scores = (values.float().cpu().numpy() for values in (found.bboxes, found.scores))
+    if rles and not boxes.any():  # SOLO leaves its boxes at zero
+        boxes = toBbox(rles).astype(np.float32)
+        boxes[:, 2:] += boxes[:, :2]
     labels = found.labels.cpu().numpy().astype(np.int64)
     return Result(class_names=class_names, boxes=boxes, scores=scores, labels=labels, rles=rles)
 
@@ -90,19 +133,25 @@ def export_graph(model: nn.Module) -> Graph:
     return detector_graph(model)
 
 
-def _has(config: Config, head: str) -> bool:
-    return bool(config.model.get('roi_head', {}).get(head))
+def _count(head: Section) -> int | None:
+    if 'num_things_classes' in head:
+        return head['num_things_classes'] + head.get('num_stuff_classes', 53)
+    return head.get('num_classes')
 
 
-def _class_heads(config: Config) -> list[dict[str, Any]]:
-    """The heads that predict the data's classes. The RPN and HTC's semantic branch have their own."""
-    owner = config.model.get('roi_head', config.model)
-    return [head for head in sections([owner.get('bbox_head'), owner.get('mask_head')]) if 'num_classes' in head]
-
-
-def _drop(config: Config, part: str, loading: str) -> None:
-    for name in (f'{part}_head', f'{part}_roi_extractor'):
-        config.model.roi_head.pop(name, None)
-    for step in sections(config.get('train_dataloader')):
-        if step.get('type') == 'LoadObjects':
-            step[loading] = False
+def _fit_detections(model: Any, cap: int | None, count: int, per_image: bool) -> None:
+    if cap and not model.get('test_cfg'):
+        model.test_cfg = {}
+    test, key = model.get('test_cfg') or {}, 'max_per_image' if per_image else 'max_per_img'
+    last = test.get('rcnn') or test.get('rpn') or test
+    if cap:
+        last[key] = cap
+        # A crowded image needs several candidates for each object to survive the earlier cuts.
+        for stage in filter(None, [test.get('rpn'), test]):
+            for name in ('nms_pre', 'max_per_img', 'topk', 'top_k'):
+                if stage.get(name) and (stage is not last or name != key):
+                    stage[name] = max(stage[name], cap if name == 'topk' else 5 * cap)
+    if (most := most_detections(model, count)) and last.get(key, 0) > most:
+        if cap:
+            logger.warning(f"This model's queries give at most {most} detections in an image, not {cap}.")
+        last[key] = most

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 from mmseg.datasets import ADE20KDataset
+from mmseg.registry import DATASETS, MODELS, TRANSFORMS
 from torch import nn
 
+from swin_dense.config.parts import class_parts, default_names, fit_class_weights, has_default, lineage
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.errors import UserError
@@ -17,14 +19,18 @@ from swin_dense.seg.export import segmenter_graph
 from swin_dense.seg.metric import SemanticMetric
 from swin_dense.seg.segmentor import SemanticTTA
 
+# The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
+_FIXED_CLASSES = ('backbone', 'train_cfg', 'STDCHead')
+_IGNORED_LABEL = ('ignore_index', 'ignore_label', 'seg_pad_val')
+
 
 def kind(config: Config) -> Kind:
     return 'semantic'
 
 
 def default_classes(config: Config) -> list[str]:
-    count, names = _heads(config)[0]['num_classes'], ADE20KDataset.METAINFO['classes']
-    return [name.strip() for name in names] if count == len(names) else [str(label) for label in range(count)]
+    count = next(head['num_classes'] for head in _heads(config) if 'num_classes' in head)
+    return default_names(config, count, DATASETS, ADE20KDataset.METAINFO['classes'])
 
 
 def fit_classes(config: Config, count: int) -> None:
@@ -32,11 +38,20 @@ def fit_classes(config: Config, count: int) -> None:
         raise UserError('Segmentation needs at least two classes. Name the background as a class too.')
     ignored = ignore_index(count)
     for head in _heads(config):
-        head.update(num_classes=count, ignore_index=ignored)
-    config.model.data_preprocessor.seg_pad_val = ignored
-    for step in sections(config.get('train_dataloader')):
-        if step.get('type') == 'RandomCrop':
-            step['ignore_index'] = ignored
+        fit_class_weights(head, head.get('num_classes'), count)
+        head['num_classes'] = count
+        if has_default(head, MODELS, 'ignore_index'):
+            head['ignore_index'] = ignored
+        if 'BaseDecodeHead' in lineage(head, MODELS) and (head.get('out_channels'), count) != (1, 2):
+            head.pop('out_channels', None)  # One thresholded output tells two classes apart, and no more.
+    if preprocessor := config.model.get('data_preprocessor'):
+        preprocessor['seg_pad_val'] = ignored
+    steps = [(step, TRANSFORMS) for step in sections(config.get('train_dataloader'))]
+    losses = [(loss, MODELS) for head in _heads(config) for loss in sections(head.get('loss_decode'))]
+    for part, registry in steps + losses:
+        for name in _IGNORED_LABEL if ignored != 255 or part.get('type') == 'RandomCrop' else ():
+            if has_default(part, registry, name):
+                part[name] = ignored
 
 
 def fit_training_data(config: Config, spec: DatasetSpec) -> None:
@@ -77,5 +92,4 @@ def export_graph(model: nn.Module) -> Graph:
 
 
 def _heads(config: Config) -> list[dict[str, Any]]:
-    heads = sections([config.model.decode_head, config.model.get('auxiliary_head')])
-    return [head for head in heads if 'num_classes' in head]
+    return list(class_parts(config.model, MODELS, _FIXED_CLASSES))

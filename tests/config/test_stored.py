@@ -90,3 +90,25 @@ def test_every_shipped_config_can_be_built_from_a_checkpoint():
         content = {'state_dict': {'weight': torch.ones(1)}, 'meta': describe(config.to_dict(), [], [])}
         stored = build_model(Config(prediction_settings(as_checkpoint(content, name))))
         assert stored.state_dict().keys() == build_model(config).state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    'part',
+    [
+        dict(type='TIMMBackbone', model_name='resnet18'),
+        dict(type='VPD'),
+        dict(type='planted_module'),
+        dict(type='FPN', _scope_='planted_module'),
+        dict(type='mmdet.CameraMotionCompensation', warp_mode='exit'),
+        dict(type='FCNHead', weights='planted.pkl'),
+        dict(type='FCNHead', names=[['https://example.invalid/file']]),
+    ],
+)
+def test_parts_that_read_or_run_their_arguments_are_refused(trained, part):
+    from swin_dense.config.stored import prediction_settings
+    from swin_dense.weights.read import read_checkpoint
+
+    checkpoint = read_checkpoint(trained['seg'] / 'best.pth')
+    checkpoint.meta['config']['model']['neck'] = part
+    with pytest.raises(UserError, match='Refused'):
+        prediction_settings(checkpoint)
