@@ -1,5 +1,6 @@
 """Downloading one file over HTTP, so that it appears whole or not at all."""
 
+import hashlib
 from collections.abc import Generator
 from contextlib import closing
 from http.client import HTTPException
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 from swin_dense.errors import UserError
 from swin_dense.files import write_atomically
+from swin_dense.weights.zoo import published_hash
 
 CHUNK_BYTES = 1 << 20
 TIMEOUT_SECONDS = 60
@@ -20,7 +22,15 @@ def download(url: str, destination: Path) -> Path:
     if not url.startswith(('http://', 'https://')):
         raise UserError(f'Cannot download {url}: give an http:// or https:// address.')
     with write_atomically(destination) as file, closing(_chunks(url, destination)) as chunks:
-        file.writelines(chunks)
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            file.write(chunk)
+            digest.update(chunk)
+        if not digest.hexdigest().startswith(expected := published_hash(url)):
+            raise UserError(
+                f'The download of {url} is damaged, or another file: its SHA-256 begins with {digest.hexdigest()[:8]}, '
+                f'not {expected}. Try again, or fetch a copy that you trust and save it as {destination}.'
+            )
     return destination
 
 

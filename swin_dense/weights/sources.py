@@ -130,9 +130,19 @@ def _from_hub(repo: str, file: str | None) -> Path:
             with suppress(EntryNotFoundError):
                 fetch((file or '').removesuffix(path.name) + HUB_CONFIG)
     except Exception as error:  # The hub client's errors share no base class.
-        reason = str(error).strip().partition('\n')[0]
         raise DownloadError(
-            f'Cannot fetch {file or "the weights"} of hf://{repo}. Check the name and the connection, '
-            f'or give the path of a local copy. The hub client says: {reason}'
+            f'Cannot fetch {file or "the weights"} of hf://{repo}. {_hub_problem(error)} Or name a local copy.'
         ) from error
     return path
+
+
+def _hub_problem(error: BaseException) -> str:
+    """The hub client reports a refusal as a failed connection, with the answer as its cause."""
+    for cause in (error, error.__cause__):
+        if (status := getattr(getattr(cause, 'response', None), 'status_code', None)) in (401, 403, 404):
+            return (
+                f'The hub answered {status}: it is absent, private or gated. Check the name, '
+                'or accept its terms and run `hf auth login`.'
+            )
+    reason = str(error).strip().partition('\n')[0]
+    return f'Check the name and the connection. The hub client says: {reason}'

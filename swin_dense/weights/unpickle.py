@@ -7,8 +7,10 @@ weights. None of that is needed, so each of those names is answered with an iner
 import pickle
 import re
 import threading
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -75,8 +77,9 @@ def unpickle(path: Path) -> Any:
             "Use pretrained='imagenet' or a .safetensors file."
         )
     try:
-        with _only_stand_ins(), path.open('rb') as file:
-            return torch.load(file, map_location='cpu', weights_only=True)
+        with _only_stand_ins(), path.open('rb') as file, ThreadPoolExecutor(1) as pool:
+            damage = pool.submit(_find_damage, path)
+            content = torch.load(file, map_location='cpu', weights_only=True)
     except pickle.UnpicklingError as error:
         if refused := re.search(r'GLOBAL ([\w.]+) ', str(error)):
             raise UserError(
@@ -84,3 +87,15 @@ def unpickle(path: Path) -> Any:
                 'Ask its author for the weights alone, as a state dict or a .safetensors file.'
             ) from None
         raise
+    if part := damage.result():
+        raise UserError(f'{path} is damaged: the checksum of its part {part} is wrong. Copy or download it again.')
+    return content
+
+
+def _find_damage(path: Path) -> str | None:
+    """The first part that differs from its checksum. PyTorch writes them, unless told not to, but never reads them."""
+    with path.open('rb') as file:
+        if file.read(4) != b'PK\x03\x04':  # the format before PyTorch 1.6
+            return None
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() if any(part.CRC for part in archive.infolist()) else None

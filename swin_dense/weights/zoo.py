@@ -1,5 +1,6 @@
 """The published checkpoints, by name. Standard library only."""
 
+import re
 from dataclasses import dataclass
 
 from swin_dense.errors import UserError
@@ -77,6 +78,14 @@ UNRELEASED = {
     'upernet_swin_b_ade20k': 'upernet_swin_b_22k_ade20k',
     'upernet_swin_l_ade20k': 'upernet_swin_l_22k_ade20k',
 }
+
+
+def published_hash(url: str) -> str:
+    """How the file's SHA-256 begins, where its publisher ends the name in that. The Swin authors publish none."""
+    known = url.startswith('https://download.openmmlab.com/') or any(url == model.url for model in MODELS.values())
+    found = re.search(r'-([0-9a-f]{8})\.pth$', url)
+    return found[1] if known and found else ''
+
 
 IMAGENET_NAMES = ('imagenet', 'imagenet1k', 'imagenet22k')
 _IMAGENET_WINDOWS = {'tiny': (7,), 'small': (7,), 'base': (7, 12), 'large': (7, 12)}

@@ -4,6 +4,7 @@ import pytest
 
 from swin_dense.errors import UserError
 from swin_dense.weights.download import CHUNK_BYTES, download
+from swin_dense.weights.zoo import MODELS, Entry, published_hash
 from tests.weights.helpers import serve
 
 
@@ -36,3 +37,16 @@ def test_only_http(tmp_path):
     (tmp_path / 'a').touch()
     with pytest.raises(UserError, match='http'):
         download((tmp_path / 'a').as_uri(), tmp_path / 'b')
+
+
+def test_a_zoo_file_must_match_the_hash_in_its_name(tmp_path, monkeypatch):
+    name = '/model-ba7816bf.pth'  # SHA-256 of 'abc', from FIPS 180
+    with serve({f'/good{name}': b'abc', f'/bad{name}': b'abd', f'/other{name}': b'abd'}) as (url, _):
+        for kind in ('good', 'bad'):
+            monkeypatch.setitem(MODELS, kind, Entry(kind, '', '', (0, 0), f'{url}/{kind}{name}'))
+        download(f'{url}/good{name}', tmp_path / 'good')
+        download(f'{url}/other{name}', tmp_path / 'other')
+        with pytest.raises(UserError, match='not ba7816bf'):
+            download(f'{url}/bad{name}', tmp_path / 'bad')
+    assert sorted(path.name for path in tmp_path.iterdir()) == ['good', 'other']
+    assert all(published_hash(model.url) for model in MODELS.values() if model.publisher == 'OpenMMLab')

@@ -12,6 +12,7 @@ from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer, MessageHub
 from safetensors.torch import save, save_file
 from torch.serialization import get_safe_globals, safe_globals
+from torch.utils.serialization import config as serialization_config
 
 from swin_dense.errors import UserError
 from swin_dense.weights.read import FORMAT_VERSION, read_checkpoint
@@ -136,3 +137,18 @@ def test_a_newer_format(path):
     torch.save({'state_dict': WEIGHTS, 'meta': {'format_version': FORMAT_VERSION + 1}}, path)
     with pytest.raises(UserError, match='Upgrade'):
         read_checkpoint(path)
+
+
+def test_damage_in_the_middle_is_named(path):
+    torch.save({'weight': torch.ones(9000)}, path)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=f'{path.name} is damaged: the checksum'):
+        read_checkpoint(path)
+
+
+def test_a_file_saved_without_checksums_is_not_damaged(path):
+    with serialization_config.patch({'save.compute_crc32': False}):
+        torch.save({'weight': torch.ones(9)}, path)
+    assert read_checkpoint(path).state_dict['weight'].sum() == 9

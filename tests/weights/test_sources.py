@@ -4,11 +4,12 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from swin_dense.cli import models
 from swin_dense.errors import UserError
@@ -114,3 +115,15 @@ def test_imagenet_sources_are_models_that_timm_publishes():
     assert zoo.imagenet_source('large', 12) == 'hf://timm/swin_large_patch4_window12_384.ms_in22k'
     with pytest.raises(UserError, match='imagenet22k'):
         zoo.imagenet_source('large', 7, 'imagenet1k')
+
+
+def test_a_refusal_of_the_hub_is_not_blamed_on_the_connection(monkeypatch):
+    def fetch(repo, name, cache_dir):
+        refusal = OSError('403 Forbidden')
+        refusal.response = SimpleNamespace(status_code=403)
+        raise LocalEntryNotFoundError('Please check your connection and try again.') from refusal
+
+    monkeypatch.setattr(huggingface_hub, 'hf_hub_download', fetch)
+    with pytest.raises(UserError, match='403: it is absent, private or gated') as error:
+        resolve('hf://owner/repo')
+    assert 'connection' not in str(error.value)
