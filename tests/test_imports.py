@@ -17,7 +17,7 @@ ORDER = """
 LIBRARIES = {
     'mmdet': {'det', 'benchmark'},
     'mmseg': {'seg', 'benchmark'},
-    'mmcv': {'fast_layers', 'engine', 'det', 'seg'},
+    'mmcv': {'compat', 'fast_layers', 'engine', 'det', 'seg'},
     'mmengine': {'compat', *ORDER[ORDER.index('fast_layers') :]},
 }
 

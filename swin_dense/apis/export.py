@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_dense.errors import UserError
-from swin_dense.files import make_folder, write_atomically
+from swin_dense.files import claim_output, write_output
 from swin_dense.inference.export.description import Description, Resize
 from swin_dense.inference.export.graph import Mismatch, backbone_graph, refuse
 from swin_dense.inference.export.write import check, trace
@@ -28,35 +28,49 @@ def export(
     out = Path(out)
     if out.suffix.lower() != '.onnx' or out.is_dir():
         raise UserError(f'Cannot export to {out}. Name a file that ends in .onnx.')
+    claim_output(out, _is_exported)
     model = load_checkpoint(checkpoint, config, 'cpu', cfg_options)
+    _take_rgb(model.network.data_preprocessor, model.config)
+    reading: dict[str, Any] = {'swin_dense_format': 2 if model.reader.scaling else 1, 'reader': model.reader}
     if backbone:
-        graph, description = backbone_graph(model.network), Description(swin_dense_format=1, task='backbone')
+        graph, description = backbone_graph(model.network), Description(task='backbone', **reading)
     else:
         graph = task_of(model.config).export_graph(model.network)
         description = Description(
-            swin_dense_format=1,
             task=model.task,
             class_names=list(model.class_names),
             category_ids=model.category_ids,
             resize=_resize_rule(model.config),
+            **reading,
             **graph.settings,
         )
-    make_folder(out.parent)
     for note in graph.notes:
         say(note)
     content = trace(graph, description)
     say('Comparing ONNX Runtime with PyTorch at sizes that were not traced:')
     try:
-        for line in check(graph, content):
+        for line in check(graph, content, model.reader):
             say(f'  {line}')
     except Mismatch as error:
         raise UserError(
             f'ONNX Runtime differs from PyTorch: {error}. {out} was not written. '
             'A layer that the shipped configs do not use may not export at a free size.'
         ) from error
-    with write_atomically(out) as file:
+    with write_output(out) as file:
         file.write(content)
     say(f'Wrote {out} ({len(content) / 1e6:.0f} MB).')
+
+
+def _is_exported(path: Path) -> bool:
+    with path.open('rb') as file:
+        return b'\x12\x0aswin_dense' in file.read(32)  # the field `producer_name`
+
+
+def _take_rgb(preprocessor: Any, config: Config) -> None:
+    """Every file takes RGB. Where the pipeline would have reversed the channels, the preprocessor now does."""
+    if any(step.get('channel_order') == 'bgr' for step in config.test_dataloader.dataset.pipeline):
+        name = 'channel_conversion' if hasattr(preprocessor, 'channel_conversion') else '_channel_conversion'
+        setattr(preprocessor, name, not getattr(preprocessor, name))
 
 
 def _resize_rule(config: Config) -> Resize | None:

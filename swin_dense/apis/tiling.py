@@ -12,6 +12,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
+from swin_dense.data.bands import Reader
+from swin_dense.data.images import Source
 from swin_dense.errors import UserError
 from swin_dense.inference.result import Result
 from swin_dense.rle import Rle, decode_crop, encode_crop
@@ -57,16 +59,18 @@ def check_tiling(size: int, overlap: float) -> None:
         raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap}.')
 
 
-def predict_tiled(model: Model, image: np.ndarray, size: int, overlap: float = 0.25) -> Result:
-    """Run `model` on square tiles of an RGB array that share at least `overlap` of their side, and join the results."""
+def predict_tiled(model: Model, image: Source, size: int, overlap: float = 0.25) -> Result:
+    """Run `model` on square tiles of an image that share at least `overlap` of their side, and join the results."""
     check_tiling(size, overlap)
+    reader = getattr(model, 'reader', Reader())
+    image = reader.read(image)
     height, width = image.shape[:2]
     if max(height, width) <= size:
         return model(image)
     label_map = None
     tiles = []
     for (y, own_y), (x, own_x) in product(_spans(height, size, overlap), _spans(width, size, overlap)):
-        result = model(np.ascontiguousarray(image[y : y + size, x : x + size]))
+        result = model(image[y : y + size, x : x + size].copy())
         if result.label_map is None:
             tiles.append(_make_tile(result, np.array([x, y, min(x + size, width), min(y + size, height)]), image))
             continue
@@ -75,13 +79,13 @@ def predict_tiled(model: Model, image: np.ndarray, size: int, overlap: float = 0
         inside = slice(own_y.start - y, own_y.stop - y), slice(own_x.start - x, own_x.stop - x)
         label_map[own_y, own_x] = result.label_map[inside]
     if label_map is not None:
-        return Result(class_names=result.class_names, image=image, label_map=label_map)
+        return Result(class_names=result.class_names, image=reader.show(image), label_map=label_map)
 
     tiles += _further_tiles(model, image, size, tiles)
     objects = sorted(_objects(tiles), key=_score, reverse=True)
     return Result(
         class_names=result.class_names,
-        image=image,
+        image=reader.show(image),
         boxes=np.array([_hull(pieces) for pieces in objects], np.float32).reshape(-1, 4),
         scores=np.array([_score(pieces) for pieces in objects], np.float32),
         labels=np.array([pieces[0].label for pieces in objects], np.int64),
@@ -120,7 +124,7 @@ def _further_tiles(model: Model, image: np.ndarray, size: int, grid: list[_Tile]
             continue
         corner = np.clip((hull[:2] + hull[2:] - side) // 2, 0, np.maximum(limits - side, 0)).astype(int)
         left, top, right, bottom = window = np.concatenate([corner, np.minimum(corner + side, limits)])
-        tiles.append(_make_tile(model(np.ascontiguousarray(image[top:bottom, left:right])), window, image))
+        tiles.append(_make_tile(model(image[top:bottom, left:right].copy()), window, image))
     return tiles
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from swin_dense.cli.options import positive
 from swin_dense.config.shipped import find_config
 from swin_dense.errors import UserError
-from swin_dense.files import write_atomically
+from swin_dense.files import claim_output, write_output
 
 # Each suite is the function of its name in this module of swin_dense.benchmark.
 _SUITES = {
@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> None:
         find_config(name)
     if args.onnx and ((args.batch or 1) > 1 or args.precision != 'fp32'):
         raise UserError('--onnx times one image at a time in fp32. Leave out --batch and --precision.')
+    if args.json:
+        claim_output(args.json, lambda path: list(json.loads(path.read_bytes())) == ['machine', 'results'])
     import torch
 
     from swin_dense.benchmark.contest import Settings, keeping_processes
@@ -89,5 +91,5 @@ def run(args: argparse.Namespace) -> None:
             measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
             results += [{'suite': suite} | result for result in measure(settings)]
     if args.json:
-        with write_atomically(args.json) as file:
+        with write_output(args.json) as file:
             file.write(json.dumps({'machine': machine, 'results': results}, indent=1).encode())

@@ -39,7 +39,11 @@ def run(args: argparse.Namespace) -> int:
     from swin_dense.data.discover import read_folder
     from swin_dense.data.spec import Finding
     from swin_dense.data.summary import summarise
+    from swin_dense.files import claim_output
+    from swin_dense.report.draw import is_contact_sheet
 
+    if args.sheet:
+        claim_output(args.sheet, is_contact_sheet)
     try:
         spec = read_folder(args.data, **data_options(args))
     except UserError as error:
@@ -62,41 +66,49 @@ def run(args: argparse.Namespace) -> int:
 def _write_sheet(spec: 'DatasetSpec', path: Path | None) -> Path | None:
     from PIL import Image
 
+    from swin_dense.data.bands import fit_reader
+    from swin_dense.data.spec import Finding
     from swin_dense.data.summary import pick_samples
-    from swin_dense.files import write_atomically
-    from swin_dense.report.draw import contact_sheet
+    from swin_dense.files import claim_output, write_output
+    from swin_dense.report.draw import contact_sheet, is_contact_sheet
 
     faulty = {finding.file for finding in spec.findings if finding.level == 'error'}
     pictures, captions = [], []
+    sound = [sample.path for samples in spec.splits.values() for sample in samples if str(sample.path) not in faulty]
+    reader = fit_reader(sound, SAMPLES_PER_SPLIT) if sound else None
     for split, samples in spec.splits.items():
         for sample in pick_samples(samples, SAMPLES_PER_SPLIT):
-            if str(sample.mask_path) not in faulty:
-                pictures.append(_draw(spec, sample))
+            if reader and faulty.isdisjoint(map(str, (sample.path, sample.mask_path))):
+                pictures.append(_draw(spec, sample, reader.picture(sample.path)))
                 captions.append(f'{split}: {sample.path.name}')
     if not pictures:
         return None
+    if reader and reader.scaling:
+        spec.findings.append(
+            Finding('note', str(spec.root), f'The images hold {reader.kind}. Training reads them all.')
+        )
     if path is None:
         path = Path('work_dirs', 'check_data', f'{spec.root.name}.jpg')
         if path.resolve().is_relative_to(spec.root):
             path = Path(tempfile.mkdtemp(prefix='swin_dense_'), path.name)
-    with write_atomically(path) as file:
+        claim_output(path, is_contact_sheet)
+    with write_output(path) as file:
         form = 'PNG' if path.suffix.lower() == '.png' else 'JPEG'
         Image.fromarray(contact_sheet(pictures, captions)).save(file, form, quality=90)
     return path
 
 
-def _draw(spec: 'DatasetSpec', sample: 'Sample') -> 'np.ndarray':
+def _draw(spec: 'DatasetSpec', sample: 'Sample', image: 'np.ndarray') -> 'np.ndarray':
     """Draw at the size of a cell, so that the names stay readable however large the image is."""
     import cv2
     import numpy as np
 
-    from swin_dense.data.images import read_image
     from swin_dense.report.draw import draw_instances, draw_label_map
     from swin_dense.rle import resized_rle
 
     scale = CELL_SIZE / max(sample.width, sample.height)
     size = (max(1, round(sample.width * scale)), max(1, round(sample.height * scale)))
-    image = cv2.resize(read_image(sample.path), size, interpolation=cv2.INTER_AREA)
+    image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
     if spec.label_mapping and sample.mask_path:
         labels = cv2.resize(spec.label_mapping.read(sample.mask_path), size, interpolation=cv2.INTER_NEAREST)
         return draw_label_map(image, labels, spec.classes)

@@ -1,6 +1,7 @@
 """Detection and segmentation with the Swin Transformer."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,9 +34,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors='backslashreplace')  # A name that the terminal cannot show must not end a run.
     try:
         with explain_missing_libraries():
-            return args.run(args) or 0
+            status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
     except UserError as error:
         print(f'error: {error}', file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader of the output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        if error.errno is None:  # not the system's refusal, so a fault of the program
+            raise
+        place = f': {error.filename}' if error.filename else ''
+        print(f'error: {error.strerror}{place}. Put that right, or choose another path.', file=sys.stderr)
+        return 1
+    except MemoryError:
+        print('error: Out of memory. Use smaller images or batches, or close other programs.', file=sys.stderr)
         return 1
     except Stopped as stop:
         print(stop, file=sys.stderr)

@@ -81,9 +81,16 @@ class Reader(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
         """Of the model's input. One band is repeated, as 8-bit grey is, so that any RGB model takes it."""
         return len(self.scaling.low) if self.scaling and len(self.scaling.low) > 1 else 3
 
+    @property
+    def kind(self) -> str:
+        return _describe(len(self.scaling.low), self.scaling.dtype) if self.scaling else 'grey or RGB'
+
     def read(self, source: Source) -> np.ndarray:
         """The upright (H, W, bands) values, masked where there are no data. Any part of them can be read again."""
-        if self.force_rgb or (isinstance(source, np.ndarray) and not self.scaling):
+        if isinstance(source, np.ndarray) and not self.scaling:
+            is_rgb = source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size
+            return source if is_rgb else read_image(source)
+        if self.force_rgb:
             return read_image(source)
         name = 'the array' if isinstance(source, np.ndarray) else getattr(source, 'filename', source) or 'the image'
         raster = _as_raster(source) if isinstance(source, np.ndarray) else read_raster(source)
@@ -99,20 +106,19 @@ class Reader(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     def check(self, name: object, bands: int, dtype: str) -> None:
         """Refuse an image whose values would not mean what those of the training images did."""
         if self.scaling:
-            wanted = _describe(len(self.scaling.low), self.scaling.dtype)
             fits = bands == len(self.scaling.low) and (dtype == 'uint8') == (self.scaling.dtype == 'uint8')
         else:
-            wanted, fits = 'grey or RGB', self.force_rgb or bands in (1, 3)
+            fits = self.force_rgb or bands in (1, 3)
         if not fits:
             remedy = 'Give it images like those it is trained on' + (
                 ', as (H, W, bands).' if name == 'the array' else '.'
             )
-            raise ImageError(name, f'holds {_describe(bands, dtype)}, but the model takes {wanted}. {remedy}')
+            raise ImageError(name, f'holds {_describe(bands, dtype)}, but the model takes {self.kind}. {remedy}')
 
     def scale(self, values: np.ndarray) -> np.ndarray:
         """What `read` returned, as a pipeline's (H, W, channels) input: uint8 RGB, or float32 on the same scale."""
         if not self.scaling:
-            return values
+            return np.ascontiguousarray(values)
         scaled = self.scaling(values)
         return scaled.repeat(3, axis=2) if scaled.shape[2] == 1 else scaled
 
@@ -130,11 +136,11 @@ class Reader(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     def __str__(self) -> str:
         if not self.scaling:
-            return 'RGB'
+            return self.kind
         ranges = [f'{low:g} to {high:g}' for low, high in zip(self.scaling.low, self.scaling.high, strict=True)]
         alpha = ' (the last is marked as alpha, but does not behave as one)' * self.scaling.alpha_is_band
         listed = ', '.join(ranges[:16] + ['...'] * (len(ranges) > 16))
-        return f'{_describe(len(ranges), self.scaling.dtype)}{alpha}, scaled from {listed}'
+        return f'{self.kind}{alpha}, scaled from {listed}'
 
 
 def fit_reader(paths: Sequence[Path], images: int = _FITTED_IMAGES) -> Reader:
@@ -185,7 +191,9 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
     least, most = np.quantile(values, [0.001, 0.999], method='nearest')
     # Fill values that no tag declares, and saturated pixels, pile up at the very ends.
     between = values[(values > least) & (values < most)]
-    ranges = [np.quantile(between, [0.01, 0.99], method='nearest')] if between.size > values.size / 100 else []
+    ranges: list[Any] = (
+        [np.quantile(between, [0.01, 0.99], method='nearest')] if between.size > values.size / 100 else []
+    )
     ranges += [(least, most), (least, least + max(1, abs(least) / 1000))]
     low, high = next((float(low), float(high)) for low, high in ranges if low < high)
     digits = 2 - math.floor(math.log10(high - low))
@@ -220,12 +228,9 @@ def _missing(values: np.ndarray) -> np.ndarray:
 
 def _is_transparency(paths: Sequence[Path]) -> bool:
     """Whether the band that is marked as alpha behaves as one: most of what it shows is opaque."""
-    opaque = shown = 0
-    for path in spread(paths, 8):
-        alpha = np.asarray(read_raster(path).alpha)
-        opaque += np.count_nonzero(np.isin(alpha, (255, 1 if alpha.dtype.kind in 'fb' else np.iinfo(alpha.dtype).max)))
-        shown += np.count_nonzero(alpha)
-    return 2 * opaque >= shown
+    alphas = [np.asarray(read_raster(path).alpha) for path in spread(paths, 8)]
+    full = (255, 1 if alphas[0].dtype.kind in 'fb' else np.iinfo(alphas[0].dtype).max)
+    return bool(2 * sum(np.isin(alpha, full).sum() for alpha in alphas) >= sum(map(np.count_nonzero, alphas)))
 
 
 def _check_units(name: object, values: np.ndarray, scaling: Scaling) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
+from swin_dense.data.bands import odd_images
 from swin_dense.data.images import Header, ImageError, inspect_image, list_files
 from swin_dense.data.spec import Finding, Level
 from swin_dense.errors import UserError
@@ -132,6 +133,8 @@ class Folder:
 
     def inspect_images(self, paths: Sequence[Path]) -> list[Header | None]:
         headers = self.read_each(inspect_image, paths)
+        for path, problem in odd_images(paths, headers):
+            self.report('error', path, problem, 'images with other bands')
         turned = [path for path, header in zip(paths, headers, strict=True) if header and header.orientation != 1]
         if turned:
             message = f'turned upright by its EXIF tag ({len(turned)} such images). Labels must fit the upright image.'

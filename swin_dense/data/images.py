@@ -17,7 +17,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from swin_dense.data.jpeg import decode_jpeg
-from swin_dense.data.tiff import Tiff, is_tiff, open_tiff
+from swin_dense.data.tiff import Tags, Tiff, is_tiff, open_tiff
 from swin_dense.errors import UserError
 
 # All that Pillow decodes by itself, the usual first. For EPS, also inside IPTC, it would start Ghostscript.
@@ -66,6 +66,15 @@ class Raster(NamedTuple):
     values: np.ndarray  # (H, W, bands)
     alpha: np.ndarray | None = None  # (H, W), where the file calls a band that
     no_data: float | None = None
+
+
+class Georeferencing(NamedTuple):
+    tags: Tags
+    orientation: int
+
+    def as_stored(self, pixels: np.ndarray) -> np.ndarray:
+        """Undo `upright`, since the tags place the rows and columns of the file."""
+        return upright(pixels, {6: 8, 8: 6}.get(self.orientation, self.orientation))
 
 
 Source = str | Path | Image.Image | np.ndarray
@@ -120,6 +129,13 @@ def read_header(path: str | Path, check: bool = False) -> Header:
         if check and not _ends_properly(image, path):
             image.load()
         return Header(width, height, tag, bands, dtype)
+
+
+def read_georeferencing(path: str | Path) -> Georeferencing | None:
+    if not _is_tiff(path):
+        return None
+    with _open_tiff(path) as tiff:
+        return Georeferencing(tags, tiff.orientation) if (tags := tiff.georeferencing) else None
 
 
 def image_size(path: str | Path) -> tuple[int, int]:

@@ -114,9 +114,9 @@ def open_tiff(path: str | Path) -> Iterator[Tiff]:
         yield Tiff(file)
 
 
-def write_geotiff(file: BinaryIO, labels: np.ndarray, georeferencing: Tags, palette: np.ndarray | None) -> None:
+def write_geotiff(file: BinaryIO, labels: np.ndarray, georeferencing: Tags, palette: np.ndarray) -> None:
     """Write (H, W) labels, with the (256, 3) colours in which a viewer is to show them."""
-    colours = None if palette is None else palette.T.astype(np.uint16) * 257
+    colours = palette.T.astype(np.uint16) * 257 if labels.dtype == np.uint8 else None
     tifffile.imwrite(file, labels, colormap=colours, compression='zlib', extratags=georeferencing, metadata=None)
 
 

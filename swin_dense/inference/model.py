@@ -12,7 +12,7 @@ from swin_dense.apis.build import build_trained_model, building
 from swin_dense.config.read import override, read_config
 from swin_dense.config.stored import prediction_settings
 from swin_dense.config.tree import as_plain
-from swin_dense.data.images import read_image
+from swin_dense.data.bands import Reader
 from swin_dense.engine.devices import choose_device, explain_memory_errors
 from swin_dense.inference.result import Result
 from swin_dense.tasks import task_of
@@ -30,6 +30,7 @@ class Model:
         self.category_ids = checkpoint.meta.get('dataset_meta', {}).get('category_ids') or None
         self.network: Any = build_trained_model(config, checkpoint, self.class_names).to(device)
         self.task = self._task.kind(config)
+        self.reader = Reader()
         with building(config, 'test pipeline'):
             self._pipeline = Compose(as_plain(config.test_dataloader.dataset.pipeline))
 
@@ -39,11 +40,11 @@ class Model:
 
     @torch.no_grad()
     def _predict(self, source: Any) -> Result:
-        image = read_image(source)
+        image = self.reader.read(source)
         with explain_memory_errors('Try --device cpu, or a smaller test size with --tile.'):
             (prediction,) = self.network.test_step(pseudo_collate([self._pipeline({'img': image})]))
         result = self._task.to_result(prediction, self.class_names)
-        result.image = image
+        result.image = self.reader.show(image)
         return result
 
 

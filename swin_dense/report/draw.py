@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -116,3 +117,14 @@ def contact_sheet(images: Sequence[np.ndarray], captions: Sequence[str], columns
         sheet.paste(small, (x + (width - small.width) // 2, y + (height - small.height) // 2))
         sheet.paste(Image.fromarray(render_tag(caption, 14, _PAPER, width)), (x, y + height + 2))
     return np.array(sheet)
+
+
+def is_contact_sheet(path: Path) -> bool:
+    """Whether a file has a sheet's layout: a cell that starts exactly inside the margins, and a caption line last."""
+    with Image.open(path, formats=('JPEG', 'PNG')) as image:
+        grey = np.asarray(image.convert('L'))
+    if min(grey.shape) < 100:
+        return False
+    paper = grey[:_GAP], grey[:, :_GAP], grey[-_GAP:], grey[:, -_GAP:], grey[-_GAP - 21]
+    cell = grey[_GAP, _GAP : _GAP + 256], grey[_GAP : _GAP + 64, _GAP], grey[-_GAP - 23, _GAP : _GAP + 256]
+    return all(part.mean() > 248 for part in paper) and all(part.mean() < 248 for part in cell)

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from swin_dense.data.bands import Reader
 from swin_dense.inference.result import Result
 
 
@@ -14,6 +15,7 @@ class ColourModel:
     task: str = 'instances'
     class_names = ('red', 'green', 'blue')
     category_ids = (7, 3, 20)
+    reader = Reader()
 
     def __call__(self, image):
         if self.task == 'semantic':

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from swin_dense.data.bands import Reader
 from swin_dense.errors import UserError
 
 _Side = Annotated[int, msgspec.Meta(ge=1, le=16384)]
@@ -24,7 +25,7 @@ class Resize(msgspec.Struct):
 
 
 class Description(msgspec.Struct, kw_only=True):
-    swin_dense_format: Literal[1]
+    swin_dense_format: Literal[1, 2]  # 2 only where a reader of 1 would feed the graph wrongly
     task: Literal['boxes', 'instances', 'semantic', 'backbone']
     class_names: list[str] = []
     category_ids: list[int] | None = None
@@ -32,6 +33,7 @@ class Description(msgspec.Struct, kw_only=True):
     score_threshold: float | None = None
     mask_threshold: float | None = None
     align_corners: bool = False
+    reader: Reader = msgspec.field(default_factory=lambda: Reader(force_rgb=True))  # as before there was this entry
 
     def to_metadata(self) -> dict[str, str]:
         return {key: json.dumps(value) for key, value in msgspec.to_builtins(self).items()}
@@ -43,7 +45,8 @@ def read_description(metadata: Mapping[str, str], source: str) -> Description:
         return msgspec.convert(fields, Description)
     except (json.JSONDecodeError, msgspec.ValidationError) as error:
         raise UserError(
-            f'{source} lacks the metadata that this version of `swin-dense export` writes ({error}). Export it again.'
+            f'{source} lacks the metadata that this version of `swin-dense export` writes ({error}). '
+            'Export it again, or upgrade swin_dense.'
         ) from error
 
 

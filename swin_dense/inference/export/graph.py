@@ -20,7 +20,7 @@ _TOLERANCE = 1e-3
 
 @dataclass
 class Graph:
-    """`module` takes (B, H, W, 3) uint8 RGB images, then the `extra_inputs`, whose values here are examples."""
+    """`module` takes (B, H, W, C) images as `Reader.scale` gives them, then the `extra_inputs`, given as examples."""
 
     module: nn.Module
     outputs: dict[str, Axes]
@@ -54,7 +54,7 @@ def sharing_copy(module: nn.Module) -> Any:
 
 
 class Normalise(nn.Module):
-    """The arithmetic of a data preprocessor, from (B, H, W, 3) bytes to (B, 3, H, W) floats."""
+    """The arithmetic of a data preprocessor, from (B, H, W, C) levels to (B, C, H, W) floats."""
 
     def __init__(self, preprocessor: Any) -> None:
         super().__init__()

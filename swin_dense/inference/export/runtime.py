@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from swin_dense.data.images import read_image
+from swin_dense.compat.many_bands import resize
 from swin_dense.errors import UserError
 from swin_dense.inference.export.decode import label_map
 from swin_dense.inference.export.description import explain_missing_extra, read_description
@@ -27,6 +27,8 @@ class Session:
         # ONNX Runtime ignores the variable that limits PyTorch. Zero leaves the choice to it.
         options.intra_op_num_threads = threads or (int(limit) if limit.isdecimal() else 0)
         self._session = onnxruntime.InferenceSession(model, options, _providers(device))
+        if device != 'cpu' and 'CUDAExecutionProvider' not in self._session.get_providers():
+            raise UserError(f'ONNX Runtime cannot start on {device!r}. Install the CUDA and cuDNN that it needs.')
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     def __call__(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -59,16 +61,17 @@ class OnnxModel:
         if about.task == 'backbone':
             raise UserError(f'{path} is a backbone, which gives features only. Export the model without --backbone.')
         self.task, self.class_names, self.category_ids = about.task, about.class_names, about.category_ids
+        self.reader = about.reader
 
     def __call__(self, source: Any) -> Any:
         return [self._predict(item) for item in source] if isinstance(source, list | tuple) else self._predict(source)
 
     def _predict(self, source: Any) -> Result:
-        image, about = read_image(source), self.description
+        image, about = self.reader.read(source), self.description
         height, width = size = image.shape[:2]
         fed = about.resize.size(height, width) if about.resize else size
-        images = cv2.resize(image, fed[::-1], interpolation=cv2.INTER_LINEAR)[None]
-        result = Result(class_names=self.class_names, image=image)
+        images = resize(self.reader.scale(image), fed[::-1], interpolation=cv2.INTER_LINEAR)[None]
+        result = Result(class_names=self.class_names, image=self.reader.show(image))
         if self.task == 'semantic':
             result.label_map = label_map(self.session(images=images)['logits'][0], fed, size, about.align_corners)
             return result

@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Iterator
 from io import BytesIO
 
-import cv2
 import numpy as np
 import torch
 
 from swin_dense import __version__
+from swin_dense.compat.many_bands import resize
+from swin_dense.data.bands import Reader
 from swin_dense.errors import UserError
 from swin_dense.inference.export.description import Description, explain_missing_extra
 from swin_dense.inference.export.graph import Graph, Mismatch, refuse
@@ -28,7 +29,7 @@ def trace(graph: Graph, description: Description) -> bytes:
     if sum(weight.nbytes for weight in graph.module.parameters()) >= _LARGEST_FILE:
         raise UserError('The weights exceed 2 GB, which one ONNX file cannot hold. Export a smaller model.')
     try:
-        model = onnx.load_from_string(_record(graph))
+        model = onnx.load_from_string(_record(graph, description.reader))
     except torch.onnx.OnnxExporterError as error:
         refuse(f'a layer that PyTorch cannot write as ONNX ({str(error).splitlines()[0]:.200})')
     if foreign := {node.op_type for node in model.graph.node if node.domain}:
@@ -38,8 +39,8 @@ def trace(graph: Graph, description: Description) -> bytes:
     return model.SerializeToString()
 
 
-def _record(graph: Graph) -> bytes:
-    inputs = {'images': torch.from_numpy(probe_images(*_TRACED))} | graph.extra_inputs
+def _record(graph: Graph, reader: Reader) -> bytes:
+    inputs = {'images': torch.from_numpy(probe_images(*_TRACED, reader))} | graph.extra_inputs
     axes = {1: 'height', 2: 'width'} | ({0: 'batch'} if graph.batched else {})
     file = BytesIO()
     # The tracer warns at each of mmdet's assertions on a shape. `check` finds any size that was really frozen.
@@ -58,7 +59,7 @@ def _record(graph: Graph) -> bytes:
     return file.getvalue()
 
 
-def check(graph: Graph, content: bytes) -> Iterator[str]:
+def check(graph: Graph, content: bytes, reader: Reader) -> Iterator[str]:
     """One line for each comparison at a size that was not traced. Raises `Mismatch` at the first that fails."""
     session = Session(content)
 
@@ -69,7 +70,7 @@ def check(graph: Graph, content: bytes) -> Iterator[str]:
             raise Mismatch(f'the graph does not run: {error}') from error
 
     for count, height, width in _CHECKED:
-        images = probe_images(count if graph.batched else 1, height, width)
+        images = probe_images(count if graph.batched else 1, height, width, reader)
         case = f'{len(images)} x {height}x{width}'
         try:
             with torch.no_grad():
@@ -79,11 +80,13 @@ def check(graph: Graph, content: bytes) -> Iterator[str]:
         yield from (f'{case}: {line}' for line in lines)
 
 
-def probe_images(count: int, height: int, width: int) -> np.ndarray:
+def probe_images(count: int, height: int, width: int, reader: Reader | None = None) -> np.ndarray:
     """Seeded noise at several scales. Flat areas would give tied scores, which two runtimes may rank differently."""
+    reader = reader or Reader()
     random = np.random.default_rng([height, width])
 
     def noise(side: int) -> np.ndarray:
-        return cv2.resize(random.uniform(0, 255, (side, side, 3)), (width, height))
+        return resize(random.uniform(0, 255, (side, side, reader.channels)), (width, height))
 
-    return np.stack([np.mean([noise(side) for side in (3, 9, 40, 200)], 0) for _ in range(count)]).astype(np.uint8)
+    images = np.stack([np.mean([noise(side) for side in (3, 9, 40, 200)], 0) for _ in range(count)])
+    return images.astype(np.float32 if reader.scaling else np.uint8)
