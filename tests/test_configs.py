@@ -5,10 +5,11 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
 from mmengine import Config, DefaultScope
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS, PARAM_SCHEDULERS, TRANSFORMS
+from mmengine.registry import PARAM_SCHEDULERS, TRANSFORMS
 from mmengine.structures import InstanceData, PixelData
 from mmseg.structures import SegDataSample
 
+from swin_dense.apis.build import build_model
 from swin_dense.swin.archs import ARCHS
 from tests.reduced import CONFIGS, reduced_config
 
@@ -39,7 +40,7 @@ def test_trains_every_parameter_then_predicts(name):
     config = reduced_config(name)
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope(config.default_scope):
-        model = MODELS.build(config.model).train()
+        model = build_model(config).train()
         model.init_weights()
         optimizer = build_optim_wrapper(model, config.optim_wrapper)
         loss, _ = model.parse_losses(model(**model.data_preprocessor(batch(config.default_scope), True), mode='loss'))

@@ -10,15 +10,16 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 # A module may import from its own entry and from those before it. docs/architecture.md has the same order.
 ORDER = """
-    __version__ errors files config.tree config.shipped rle ops gpu compat swin weights report data inference.result
-    inference.export fast_layers backbone fast config.parts engine det seg config tasks apis.build inference apis
+    __version__ errors files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
+    inference.result inference.export fast.layers backbone fast.twins fast.det fast.seg
+    config.parts engine det seg config tasks apis.build inference apis
     benchmark cli __main__
 """.split()  # noqa: SIM905
 LIBRARIES = {
-    'mmdet': {'det', 'benchmark'},
-    'mmseg': {'seg', 'benchmark'},
-    'mmcv': {'compat', 'fast_layers', 'engine', 'det', 'seg'},
-    'mmengine': {'compat', *ORDER[ORDER.index('fast_layers') :]},
+    'mmdet': {'det', 'fast.det', 'benchmark'},
+    'mmseg': {'seg', 'fast.seg', 'benchmark'},
+    'mmcv': {'compat', 'fast.layers', 'fast.det', 'engine', 'det', 'seg'},
+    'mmengine': {'compat', *ORDER[ORDER.index('fast.layers') :]},
 }
 
 
@@ -41,7 +42,7 @@ def test_imports_point_downwards():
         home = entry(path.relative_to(PACKAGE).with_suffix('').parts)
         allowed = set(ORDER[: ORDER.index(home) + 1])
         if home != 'benchmark':
-            allowed -= {'det', 'seg'} - {home}  # reached through `tasks` only
+            allowed -= {'det', 'seg', 'fast.det', 'fast.seg'} - {home, f'fast.{home}'}  # reached through `tasks` only
         for library, *rest in imports(path):
             upwards = library == 'swin_dense' and rest and entry(rest) not in allowed
             if upwards or home not in LIBRARIES.get(library, {home}):

@@ -5,7 +5,7 @@ import torch
 
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.stock import with_stock_heads
-from swin_dense.fast_layers import Twin
+from swin_dense.fast.layers import Twin
 from tests.helpers import assert_near, randomise
 
 

@@ -10,10 +10,9 @@ import torch
 from swin_dense import __version__
 from swin_dense.compat.operators import is_compiled_mmcv
 from swin_dense.engine.devices import choose_device
-from swin_dense.ops.conv import convolve
-from swin_dense.ops.linear import is_eager_cpu
-from swin_dense.swin.layers import Block
-from swin_dense.swin.model import SwinTransformer, choose_path
+from swin_dense.fast.choose import choose
+from swin_dense.fast.conv import convolve
+from swin_dense.swin.model import SwinTransformer
 
 _PACKAGES = (
     'torch',
@@ -32,15 +31,14 @@ _PACKAGES = (
 
 def examine(device_name: str | None) -> bool:
     device = choose_device(device_name)
-    on_cpu = is_eager_cpu(torch.empty(0, device=device))
     facts = {'swin_dense': __version__, 'python': platform.python_version()}
     facts |= {name: found for name in _PACKAGES if (found := _version(name))}
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
     facts['device'] = f'{device} ({hardware}), {torch.get_num_threads()} threads'
     facts['operators'] = 'compiled mmcv' if is_compiled_mmcv() else "swin_dense's, on torchvision"
-    path, reason = choose_path('auto', [Block(32, 1, 7, 4, 0)], torch.empty(0, device=device))
-    facts['attention'] = f'{path} ({reason})'
-    facts['convolutions'] = 'Winograd on oneDNN' if on_cpu and torch.backends.mkldnn.is_available() else 'plain PyTorch'
+    like = torch.empty(0, device=device)
+    facts['attention'] = '{1} ({2})'.format(*SwinTransformer(32, [1], [1], out_indices=[0]).choices(like)[0])
+    facts['convolutions'] = '{1} ({2})'.format(*choose('convolutions', like))
     for name, fact in facts.items():
         print(f'{name:16}{fact}')
 

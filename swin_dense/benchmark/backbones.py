@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from swin_dense.benchmark.contest import OURS, Settings, Work, contest
+from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
 from swin_dense.engine.devices import autocast
 from swin_dense.swin.archs import find_arch
 from swin_dense.swin.model import SwinTransformer
@@ -31,14 +31,14 @@ def backbone(settings: Settings) -> Iterator[dict]:
             work = {name: partial(_work, name, size, backward, settings) for name in names}
             passes = 'forward and backward' if backward else 'inference'
             images = f'{settings.batch or 1} x {"up to " if settings.vary else ""}{size[0]}x{size[1]}'
-            yield contest(f'{_title(settings)} {passes}, {images}', work, settings.rounds)
+            yield time_in_turn(f'{_title(settings)} {passes}, {images}', work, settings.rounds)
 
 
 def scaling(settings: Settings) -> Iterator[dict]:
     sizes = {f'{h}x{w}': (h, w) for h, w in settings.sizes or [(448, 448), (896, 896), (1344, 1344), (1792, 1792)]}
     fixed = replace(settings, vary=False)
     work = {name: partial(_work, OURS, size, False, fixed, digest=False) for name, size in sizes.items()}
-    result = contest(f'{_title(settings)} inference against image area', work, settings.rounds)
+    result = time_in_turn(f'{_title(settings)} inference against image area', work, settings.rounds)
     times = {name: median(result['contenders'][name]['seconds']) * 1e6 / (h * w) for name, (h, w) in sizes.items()}
     print('  seconds a megapixel: ' + ', '.join(f'{seconds:.2f}' for seconds in times.values()))
     yield result | {'seconds_per_megapixel': times}

@@ -13,9 +13,9 @@ from PIL import Image
 
 from swin_dense.apis.build import build_dataset, building, read_data
 from swin_dense.apis.load import load
-from swin_dense.benchmark.contest import OURS, Settings, Work, contest
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
 from swin_dense.benchmark.stock import stock_config
+from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
 from swin_dense.config.tree import as_plain
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
@@ -39,18 +39,22 @@ def inference(settings: Settings) -> Iterator[dict]:
             if settings.onnx:
                 work['onnxruntime'] = partial(_onnx_inference, name, _exported(name, size, settings), settings)
             fitted = f', fitted into {size[0]}x{size[1]}' if size else ''
-            yield contest(f'{name}: from file to result{fitted}', work, settings.rounds, same_results)
+            yield time_in_turn(f'{name}: from file to result{fitted}', work, settings.rounds, same_results)
 
 
 def training(settings: Settings) -> Iterator[dict]:
     for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']:
         work = {side: partial(_training, side, name, weights_file(name, settings), settings) for side in SIDES}
-        yield contest(f'{name}: a training step on {settings.batch or 2} images', work, settings.rounds, _same_loss)
+        yield time_in_turn(
+            f'{name}: a training step on {settings.batch or 2} images', work, settings.rounds, _same_loss
+        )
 
 
 def loading(settings: Settings) -> Iterator[dict]:
     work = {side: partial(_loading, side, settings) for side in SIDES}
-    yield contest(f"COCO's training pipeline with masks, {_LOADED_IMAGES} images in one worker", work, settings.rounds)
+    yield time_in_turn(
+        f"COCO's training pipeline with masks, {_LOADED_IMAGES} images in one worker", work, settings.rounds
+    )
 
 
 def memory(settings: Settings) -> Iterator[dict]:
@@ -61,7 +65,7 @@ def memory(settings: Settings) -> Iterator[dict]:
     Image.fromarray(read_image(source)).resize((width, height)).save(photograph)
     for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']:
         work = {OURS: partial(_large_image, name, photograph, weights_file(name, settings), settings)}
-        yield contest(f'{name}: load, predict and draw at {height}x{width}', work, 1, warm_up=False)
+        yield time_in_turn(f'{name}: load, predict and draw at {height}x{width}', work, 1, warm_up=False)
 
 
 def _fitted_into(size: tuple[int, int] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from swin_dense.benchmark.contest import OURS, Settings, Work, contest
+from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
 from swin_dense.data.spec import DatasetSpec, Instance, Sample
 from swin_dense.det.metric import DetectionMetric
 from swin_dense.engine.log import quieten_mmengine
@@ -26,7 +26,7 @@ def evaluation(settings: Settings) -> Iterator[dict]:
         return f'largest difference {np.abs(np.subtract(ours, stock)).max():.0e}'
 
     title = f'Box and mask AP, {settings.images} images of {_DETECTIONS} detections'
-    yield contest(title, work, 1, agreement, warm_up=False)
+    yield time_in_turn(title, work, 1, agreement, warm_up=False)
 
 
 def _scenes(images: int) -> tuple[list[Sample], list[Result]]:

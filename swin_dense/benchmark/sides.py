@@ -1,4 +1,4 @@
-"""Our side and the stock side of a contest between whole models: building them, and comparing their results."""
+"""Our side and the stock side of a benchmark of whole models: building them, and comparing their results."""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ from mmengine.config import Config
 from pycocotools import mask as coco_mask
 
 from swin_dense.apis.build import build_model
-from swin_dense.benchmark.contest import OURS, Settings
 from swin_dense.benchmark.stock import save_random_weights, stock_config
+from swin_dense.benchmark.timing import OURS, Settings
 from swin_dense.config.read import read_config
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.log import quieten_mmengine

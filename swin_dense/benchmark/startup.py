@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from swin_dense.benchmark.contest import Settings
+from swin_dense.benchmark.timing import Settings
 
 _COMMANDS = {
     'train --help': ['-m', 'swin_dense', 'train', '--help'],

@@ -17,8 +17,8 @@ from mmengine.runner import Runner
 
 from swin_dense.apis.build import build_dataset, building, read_data
 from swin_dense.apis.train import train
-from swin_dense.benchmark.contest import OURS, Settings, Work, clock, contest
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
+from swin_dense.benchmark.timing import OURS, Settings, Work, clock, time_in_turn
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.devices import autocast
 from swin_dense.tasks import task_of
@@ -34,14 +34,16 @@ def batches(settings: Settings) -> Iterator[dict]:
             work = {
                 side: partial(_batches, side, name, batch, weights_file(name, settings), settings) for side in SIDES
             }
-            yield contest(f'{name}: from a loaded batch of {batch} to results', work, settings.rounds, same_results)
+            yield time_in_turn(
+                f'{name}: from a loaded batch of {batch} to results', work, settings.rounds, same_results
+            )
 
 
 def throughput(settings: Settings) -> Iterator[dict]:
     for name in settings.models or _MODELS:
         work = {side: partial(_throughput, side, name, weights_file(name, settings), settings) for side in SIDES}
         title = f'{name}: a step of a training run on {settings.batch or 2} images, loading included'
-        yield contest(title, work, settings.rounds)
+        yield time_in_turn(title, work, settings.rounds)
 
 
 def _batches(side: str, name: str, batch: int, weights: Path, settings: Settings) -> Work:

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         claim_output(args.json, lambda path: list(json.loads(path.read_bytes())) == ['machine', 'results'])
     import torch
 
-    from swin_dense.benchmark.contest import Settings, keeping_processes
+    from swin_dense.benchmark.timing import Settings, keeping_processes
     from swin_dense.data.synthetic import make_instances, make_semantic
     from swin_dense.engine.devices import choose_device
 

@@ -10,10 +10,10 @@ from mmdet.structures.bbox import HorizontalBoxes
 from PIL import Image
 
 from swin_dense.data.spec import Instance, Sample
-from swin_dense.det.masks import LazyMasks
 from swin_dense.engine.dataset import FolderDataset
 from swin_dense.engine.log import logger
 from swin_dense.errors import UserError
+from swin_dense.fast.det.masks import LazyMasks
 from swin_dense.rle import decode_crop, to_rle
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.errors import UserError
-from swin_dense.fast_layers import FastLayers
+from swin_dense.fast.layers import FastLayers
 from swin_dense.swin.layers import Mlp
 
 HEAD_WIDTH = 32  # as in every size of Swin

@@ -16,7 +16,7 @@ from torch import nn
 from swin_dense.backbone import stock_obstacle
 from swin_dense.config.tree import sections
 from swin_dense.errors import UserError
-from swin_dense.fast_layers import Twin
+from swin_dense.fast.layers import Twin
 
 TWINS = {
     'mmdet': {

@@ -13,11 +13,11 @@ from swin_dense.config.parts import class_parts, default_names, fit_class_weight
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.errors import UserError
+from swin_dense.fast.seg.segmentor import SemanticTTA
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.seg.export import segmenter_graph
 from swin_dense.seg.metric import SemanticMetric
-from swin_dense.seg.segmentor import SemanticTTA
 
 # The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
 _FIXED_CLASSES = ('backbone', 'train_cfg', 'STDCHead')

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from swin_dense.ops.attention import attend
-from swin_dense.ops.linear import is_eager, linear
+from swin_dense.ops.modes import is_eager
 from swin_dense.ops.windows import (
     padded_length,
     partition,
@@ -42,7 +42,7 @@ class WindowAttention(nn.Module):
 
     def __init__(self, channels: int, num_heads: int, window_size: int) -> None:
         super().__init__()
-        self.window_size = window_size
+        self.window_size, self.head_width = window_size, channels // num_heads
         self.relative_position_bias_table = nn.Parameter(torch.zeros((2 * window_size - 1) ** 2, num_heads))
         self.qkv = nn.Linear(channels, 3 * channels)
         self.proj = nn.Linear(channels, channels)
@@ -83,7 +83,7 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(channels)
         self.mlp = Mlp(channels, mlp_ratio)
 
-    def survival(self, grid: Tensor) -> Tensor | None:
+    def keep_scale(self, grid: Tensor) -> Tensor | None:
         """Stochastic depth: a (B, 1, 1, 1) factor for one residual branch, or None when nothing is dropped."""
         if not (self.training and self.drop_path):
             return None
@@ -91,12 +91,12 @@ class Block(nn.Module):
         return grid.new_empty(len(grid), 1, 1, 1).bernoulli_(keep) / keep
 
     def forward(self, grid: Tensor, shift: int) -> Tensor:
-        grid = add_branch(grid, self.attn(self.norm1(grid), shift), self.survival(grid))
-        return add_branch(grid, self.mlp(self.norm2(grid)), self.survival(grid))
+        grid = add_branch(grid, self.attn(self.norm1(grid), shift), self.keep_scale(grid))
+        return add_branch(grid, self.mlp(self.norm2(grid)), self.keep_scale(grid))
 
 
-def add_branch(x: Tensor, branch: Tensor, survival: Tensor | None) -> Tensor:
-    return x + branch if survival is None else torch.addcmul(x, branch, survival)
+def add_branch(x: Tensor, branch: Tensor, keep_scale: Tensor | None) -> Tensor:
+    return x + branch if keep_scale is None else torch.addcmul(x, branch, keep_scale)
 
 
 class PatchMerging(nn.Module):
@@ -107,7 +107,7 @@ class PatchMerging(nn.Module):
 
     def forward(self, grid: Tensor) -> Tensor:
         """(B, H, W, C) to (B, ceil(H / 2), ceil(W / 2), 2C)."""
-        return norm_linear(join_neighbours(grid), self.norm, self.reduction)
+        return self.reduction(self.norm(join_neighbours(grid)))
 
 
 def join_neighbours(grid: Tensor) -> Tensor:
@@ -120,19 +120,5 @@ def join_neighbours(grid: Tensor) -> Tensor:
     return squares.reshape(batch, down, across, 4 * channels)
 
 
-def norm_linear(x: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
-    """`layer(norm(x))`, keeping only `x` for the backward pass."""
-
-    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
-
-    return linear(x, layer.weight, layer.bias, normalise, norm.weight, norm.bias)
-
-
-_BUILT = {Block, WindowAttention, Mlp, PatchEmbedding, PatchMerging, nn.Linear, nn.LayerNorm, nn.Conv2d}
-
-
-def is_as_built(layer: nn.Module) -> bool:
-    """A fast path reads the weights and calls no layer, so it would miss a hook or an adapter such as LoRA."""
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return type(layer) in _BUILT and not hooked and all(map(is_as_built, layer.children()))
+# What a fast path expects to find. It reads the weights and calls no layer, so it would miss an adapter such as LoRA.
+KINDS = {Block, WindowAttention, Mlp, PatchEmbedding, PatchMerging, nn.Linear, nn.LayerNorm, nn.Conv2d}

@@ -10,38 +10,13 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
-from swin_dense.gpu.attention import attention_obstacle
-from swin_dense.gpu.launch import SWITCH, are_wanted
-from swin_dense.gpu.norm import Residual
-from swin_dense.ops.linear import HAS_FAST_PATHS, computing_dtype, is_eager
-from swin_dense.swin.chunked import run_chunked
-from swin_dense.swin.fused import run_fused, run_layer
-from swin_dense.swin.layers import PATCH_SIZE, Block, PatchEmbedding, PatchMerging, is_as_built
+from swin_dense.fast.choose import Choice, choose_for_swin, interference
+from swin_dense.fast.cpu import swin as chunked
+from swin_dense.fast.cuda import swin as fused
+from swin_dense.fast.cuda.norm import Residual
+from swin_dense.swin.layers import KINDS, PATCH_SIZE, Block, PatchEmbedding, PatchMerging
 
-
-def choose_path(attention: str, blocks: Sequence[Block], grid: Tensor) -> tuple[str, str]:
-    """How the `blocks` of a stage run on `grid` ('plain', 'chunked' or 'triton'), and why."""
-    if attention == 'torch':
-        return 'plain', "attention='torch'"
-    reason: str | None
-    if not HAS_FAST_PATHS:
-        reason = 'PyTorch is older than 2.10'
-    elif not all(map(is_as_built, blocks)):
-        reason = 'a layer in a block has a hook or has been replaced'
-    elif attention == 'auto' and grid.is_cpu:
-        return ('chunked', 'on a CPU') if is_eager() else ('plain', 'a graph is being recorded')
-    elif attention == 'auto' and not are_wanted(grid.device):
-        reason = f'the GPU kernels are off; {SWITCH}=1 turns them on'
-    # PyTorch 2.11 also claims to be exporting under torch.compile.
-    elif torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
-        reason = 'the kernels cannot be exported'
-    else:
-        attn = blocks[0].attn
-        head_width = attn.qkv.in_features // attn.relative_position_bias_table.shape[1]
-        reason = attention_obstacle(grid.device, computing_dtype(grid), attn.window_size, head_width)
-    if reason and attention == 'triton':
-        raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
-    return ('plain', reason) if reason else ('triton', 'the kernels cover these blocks')
+_FAST_PATHS: dict[str, Any] = {'chunked': chunked, 'triton': fused}
 
 
 class Stage(nn.Module):
@@ -53,13 +28,14 @@ class Stage(nn.Module):
         self.downsample = downsample
         self.with_cp = with_cp
         self.attention = attention
+        self.window_size, self.head_width = blocks[0].attn.window_size, blocks[0].attn.head_width
 
-    def path(self, grid: Tensor) -> str:
-        return choose_path(self.attention, cast(Sequence[Block], self.blocks), grid)[0]
+    def choose(self, grid: Tensor) -> Choice:
+        return choose_for_swin(self.attention, grid, self.blocks, KINDS, self.window_size, self.head_width)
 
     def forward(self, grid: Tensor, shift: int) -> Tensor:
-        path = self.path(grid)
-        run: Any = {'plain': _call, 'chunked': run_chunked, 'triton': run_fused}[path]
+        path = self.choose(grid).path
+        run = _call if path == 'plain' else _FAST_PATHS[path].run_block
         if self.with_cp and torch.is_grad_enabled():
             # The reentrant form fails under DistributedDataParallel when some parameters are unused.
             run = partial(checkpoint, run, use_reentrant=False)
@@ -73,6 +49,10 @@ def _call(layer: nn.Module, *inputs: Any) -> Tensor:
     return layer(*inputs)
 
 
+def _run_layer(path: str, layer: nn.Module, x: Tensor) -> Tensor:
+    return layer(x) if path == 'plain' or interference([layer], KINDS) else _FAST_PATHS[path].run_layer(layer, x)
+
+
 class SwinTransformer(nn.Module):
     """Maps (B, in_channels, H, W) images of any size to (B, C * 2^i, ceil(H / 2^(i+2)), ceil(W / 2^(i+2))) features.
 
@@ -83,7 +63,7 @@ class SwinTransformer(nn.Module):
         with_cp: recompute each block in the backward pass, to save memory.
         frozen_stages: -1 trains everything; n >= 0 freezes the embedding and the first n stages.
         attention: 'torch' is the plain path, which defines the results; 'triton' is the fused GPU path;
-            'auto' leaves it to `choose_path`.
+            'auto' leaves it to `fast.choose`.
     """
 
     def __init__(
@@ -133,7 +113,7 @@ class SwinTransformer(nn.Module):
             self.absolute_pos_embed.requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        run = run_layer if cast(Stage, self.layers[0]).path(images) == 'triton' else _call
+        run = partial(_run_layer, cast(Stage, self.layers[0]).choose(images).path)
         grid = run(self.patch_embed, images)
         if self.absolute_pos_embed is not None:
             grid = grid + F.interpolate(self.absolute_pos_embed, grid.shape[1:3], mode='bicubic').permute(0, 2, 3, 1)
@@ -147,6 +127,10 @@ class SwinTransformer(nn.Module):
                 break
             grid = run(stage.get_submodule('downsample'), grid)
         return tuple(features)
+
+    def choices(self, x: Tensor) -> list[Choice]:
+        """The path that each stage takes for tensors like `x`."""
+        return [cast(Stage, stage).choose(x) for stage in self.layers]
 
     def shift_for(self, grid: Tensor) -> int:
         """The shift of every second block. The dense models shift even a map that fits in one window."""

@@ -5,11 +5,10 @@ import pytest
 import torch
 from mmcv.transforms import Compose
 from mmdet.datasets.transforms import PackDetInputs, RandomFlip, Resize
-from mmengine import DefaultScope
 from mmengine.dataset import pseudo_collate
-from mmengine.registry import MODELS
 from pycocotools import mask as coco_mask
 
+from swin_dense.apis.build import build_model
 from swin_dense.det.tta import DetectionTTA
 from tests.reduced import reduced_config
 
@@ -23,8 +22,7 @@ def detector(name, score_threshold=0.001):
     config = reduced_config(name)
     config.model.test_cfg.get('rcnn', config.model.test_cfg).score_thr = score_threshold
     torch.manual_seed(0)
-    with DefaultScope.overwrite_default_scope('mmdet'):
-        model = MODELS.build(config.model).eval()
+    model = build_model(config).eval()
     # The default initialisation gives masks that are nearly flat.
     for key, weight in model.named_parameters():
         if 'mask_head' in key:

@@ -101,7 +101,7 @@ def test_a_run_with_a_stock_head_resumes_with_the_fast_one(tiny, tmp_path):
     train(work_dir=tmp_path, iters=1, cfg_options={'model.roi_head.type': 'CascadeRoIHead'}, **tiny['det'])
     train(work_dir=tmp_path, iters=2, resume=True, **tiny['det'])
     meta = read(tmp_path / 'last.pth')['meta']
-    assert (meta['step'], meta['config']['model']['roi_head']['type']) == (2, 'FastCascadeRoIHead')
+    assert (meta['step'], meta['config']['model']['roi_head']['type']) == (2, 'CascadeRoIHead')
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):

@@ -3,13 +3,13 @@ import os
 import pytest
 import torch
 
-from swin_dense.gpu import launch
+from swin_dense.fast.choose import SWITCH
 
 
 @pytest.fixture
 def device(monkeypatch):
     """A GPU with TF32 off, or the CPU under Triton's interpreter, where the tests take smaller cases."""
-    monkeypatch.setenv(launch.SWITCH, '1')
+    monkeypatch.setenv(SWITCH, '1')
     if os.environ.get('TRITON_INTERPRET') == '1':
         yield 'cpu'
         return

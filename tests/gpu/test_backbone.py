@@ -1,4 +1,4 @@
-"""The fused backbone against the plain path. tests/test_kernels_on_cpu.py runs this file under the interpreter."""
+"""The fused backbone against the plain path. tests/fast/test_kernels_on_cpu.py runs this file under the interpreter."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from swin_dense.gpu.operator import window_attention
+from swin_dense.fast.cuda.operator import window_attention
 from swin_dense.ops.attention import attend
 from swin_dense.ops.windows import partition, region_mask, relative_position_index, shift_regions, unpartition
 from swin_dense.swin.archs import ARCHS

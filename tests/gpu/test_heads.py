@@ -6,7 +6,8 @@ import torch
 from mmdet.testing import demo_mm_inputs
 
 from swin_dense.config.tree import sections
-from swin_dense.det import roi_extractor, task
+from swin_dense.det import task
+from swin_dense.fast.choose import PATHS
 from tests.reduced import reduced_config
 from tests.test_configs import batch as labelled_batch
 from tests.twins import assert_same_detections, assert_same_training, twins
@@ -18,7 +19,7 @@ DETECTORS = ['mask_rcnn_swin_t_coco', 'cascade_swin_t_coco', 'htcpp_swin_b_coco'
 def quick_under_the_interpreter(device, monkeypatch):
     """Its RoIAlign would take minutes for each model, and test_operators.py covers that."""
     if device == 'cpu':
-        monkeypatch.setattr(roi_extractor, 'runs_kernels', lambda maps: False)
+        monkeypatch.setitem(PATHS, 'RoIAlign', ('cpu',))
 
 
 def pair(name, device):
@@ -26,7 +27,7 @@ def pair(name, device):
     config.model.backbone.attention = 'torch'
     for section in sections(config.model):
         if section.get('type') == 'RandomSampler':
-            section['num'] = 20_000  # The two sides draw their lots differently, so both take everything.
+            section['num'] = 20_000  # The two sides use other random numbers, so both take everything.
         if 'dropout_ratio' in section:
             section['dropout_ratio'] = 0
     return [model.to(device) for model in twins(config)]

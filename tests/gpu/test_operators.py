@@ -9,17 +9,17 @@ from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmengine import DefaultScope
 from torch.nn import functional as F
 
-from swin_dense.det.coder import FastDeltaXYWHBBoxCoder
-from swin_dense.det.masks import LazyMasks
-from swin_dense.det.roi_extractor import FastSingleRoIExtractor
-from swin_dense.gpu import masks
-from swin_dense.gpu.boxes import best_after_nms
-from swin_dense.gpu.fold import fold
-from swin_dense.gpu.labels import label_image, taps_of
+from swin_dense.fast.conv import convolve
+from swin_dense.fast.cuda import masks
+from swin_dense.fast.cuda.boxes import best_after_nms
+from swin_dense.fast.cuda.fold import fold
+from swin_dense.fast.cuda.labels import label_image, taps_of
+from swin_dense.fast.det.coder import FastDeltaXYWHBBoxCoder
+from swin_dense.fast.det.masks import LazyMasks
+from swin_dense.fast.det.roi_extractor import FastSingleRoIExtractor
+from swin_dense.fast.resample import resize_matrix, resize_rows
 from swin_dense.inference.result import Result
-from swin_dense.ops.conv import convolve
 from swin_dense.ops.paste import paste
-from swin_dense.ops.resample import resize_matrix, resize_rows
 from swin_dense.rle import encode_crop
 from tests.helpers import assert_near, gradients, randomise
 
@@ -47,11 +47,11 @@ def test_roi_align(device, half, strides, size, ratio, merge):
     boxes = torch.cat([random_boxes(count, side), torch.tensor([[9.0, 9, 9, 20], [-90, -90, -40, -40]])])
     rois = torch.cat([torch.arange(len(boxes))[:, None] % 2, boxes], 1).to(device)
     expected = F.avg_pool2d(stock(pyramid, rois), merge)
-    slopes = gradients(expected.cpu(), pyramid)
+    grads = gradients(expected.cpu(), pyramid)
     for dtype, tolerance in [(torch.float32, 1e-4), (half, 1e-2)][: 2 if merge > 1 or device != 'cpu' else 1]:
         pooled = ours([maps.to(dtype) for maps in pyramid], rois, merge=merge)
         assert pooled.dtype == dtype
-        for actual, wanted in zip([pooled, *gradients(pooled.cpu(), pyramid)], [expected, *slopes], strict=True):
+        for actual, wanted in zip([pooled, *gradients(pooled.cpu(), pyramid)], [expected, *grads], strict=True):
             assert_near(actual.float(), wanted, tolerance)
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from mmengine import DefaultScope
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS
 
+from swin_dense.apis.build import build_model
 from swin_dense.apis.train import train
-from swin_dense.engine.devices import autocast, predict_in_float32
-from swin_dense.gpu.launch import SWITCH
+from swin_dense.engine.devices import autocast
+from swin_dense.fast.choose import SWITCH
 from tests.reduced import reduced_config
 from tests.test_configs import PATHS, batch
 
@@ -29,9 +29,9 @@ def test_every_config_takes_a_step_and_predicts(device, precision, name):
         config.model.backbone.attention = 'triton'
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope(config.default_scope):
-        model = MODELS.build(config.model)
+        model = build_model(config)
         model.init_weights()
-        predict_in_float32(model.to(device).train())
+        model.to(device).train()
         optimizer = build_optim_wrapper(model, config.optim_wrapper)
         with autocast(torch.device(device), precision):
             losses = model(**model.data_preprocessor(batch(config.default_scope), True), mode='loss')

@@ -6,7 +6,7 @@ import torch
 from safetensors import safe_open
 
 from swin_dense.errors import UserError
-from swin_dense.ops.window_order import window_order
+from swin_dense.fast.cpu.window_order import window_order
 from swin_dense.swin.archs import ARCHS
 from swin_dense.swin.model import SwinTransformer
 from tests.helpers import assert_near, gradients, randomise
@@ -31,7 +31,7 @@ def test_matches_the_official_backbone(shared, name, attention):
 
 @pytest.mark.parametrize('seed', range(6))
 def test_fast_path_matches_plain_path_in_training(seed, monkeypatch):
-    monkeypatch.setattr('swin_dense.swin.chunked._FEWEST_VALUES_TO_RECOMPUTE', seed % 2 * 10**9)
+    monkeypatch.setattr('swin_dense.fast.cpu.swin._FEWEST_VALUES_TO_RECOMPUTE', seed % 2 * 10**9)
     choose = random.Random(seed)
     arguments = SMALL | dict(window_size=choose.choice([1, 2, 5, 7, 12]), drop_path_rate=0.4, in_channels=2)
     shape = (3, 2, 230, 301) if seed == 0 else (2, 2, choose.randint(1, 120), choose.randint(1, 120))

@@ -11,9 +11,9 @@ model = dict(
     backbone=dict(
         type='SwinDense', arch='tiny', window_size=7, drop_path_rate=0.2, out_indices=(1, 2, 3), pretrained='imagenet'
     ),
-    neck=dict(type='FastFPN', in_channels=[192, 384, 768], out_channels=256, add_extra_convs='on_output', num_outs=5),
+    neck=dict(type='FPN', in_channels=[192, 384, 768], out_channels=256, add_extra_convs='on_output', num_outs=5),
     bbox_head=dict(
-        type='FastATSSHead',
+        type='ATSSHead',
         num_classes=80,
         in_channels=256,
         feat_channels=256,

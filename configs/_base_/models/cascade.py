@@ -4,7 +4,7 @@ _base_ = 'mask_rcnn.py'
 
 def box_head(centre_std, size_std):
     return dict(
-        type='FastConvFCBBoxHead',
+        type='ConvFCBBoxHead',
         num_shared_convs=4,
         num_shared_fcs=1,
         in_channels=256,
@@ -31,7 +31,7 @@ model = dict(
     type='CascadeRCNN',
     rpn_head=dict(loss_bbox=dict(type='SmoothL1Loss', beta=1 / 9)),
     roi_head=dict(
-        type='FastCascadeRoIHead',
+        type='CascadeRoIHead',
         num_stages=3,
         stage_loss_weights=[1, 0.5, 0.25],
         bbox_head=[box_head(0.1, 0.2), box_head(0.05, 0.1), box_head(0.033, 0.067)],

@@ -10,19 +10,17 @@ model = dict(
     data_preprocessor=dict(pad_seg=True),
     backbone=dict(arch='base', pretrained='imagenet22k'),
     neck=[
-        dict(type='FastGlobalAttention', channels=1024, drop_path_rate=0.2),
+        dict(type='GlobalAttention', channels=1024, drop_path_rate=0.2),
         dict(_base_.model.neck, in_channels=[128, 256, 512, 1024]),
     ],
     roi_head=dict(
-        type='FastHybridTaskCascadeRoIHead',
+        type='HybridTaskCascadeRoIHead',
         interleaved=True,
         mask_info_flow=True,
-        mask_head=[
-            dict(_base_.model.roi_head.mask_head, type='FastHTCMaskHead', with_conv_res=i > 0) for i in range(3)
-        ],
+        mask_head=[dict(_base_.model.roi_head.mask_head, type='HTCMaskHead', with_conv_res=i > 0) for i in range(3)],
         semantic_roi_extractor=dict(_base_.model.roi_head.mask_roi_extractor, featmap_strides=[8]),
         semantic_head=dict(
-            type='FastFusedSemanticHead',
+            type='FusedSemanticHead',
             num_ins=5,
             fusion_level=1,
             seg_scale_factor=1 / 8,

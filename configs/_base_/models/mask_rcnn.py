@@ -3,7 +3,7 @@
 
 def roi_extractor(size):
     return dict(
-        type='FastSingleRoIExtractor',
+        type='SingleRoIExtractor',
         roi_layer=dict(type='RoIAlign', output_size=size, sampling_ratio=0),
         out_channels=256,
         featmap_strides=[4, 8, 16, 32],
@@ -32,9 +32,9 @@ model = dict(
         out_indices=(0, 1, 2, 3),
         pretrained='imagenet',
     ),
-    neck=dict(type='FastFPN', in_channels=[96, 192, 384, 768], out_channels=256, num_outs=5),
+    neck=dict(type='FPN', in_channels=[96, 192, 384, 768], out_channels=256, num_outs=5),
     rpn_head=dict(
-        type='FastRPNHead',
+        type='RPNHead',
         in_channels=256,
         feat_channels=256,
         anchor_generator=dict(type='AnchorGenerator', scales=[8], ratios=[0.5, 1.0, 2.0], strides=[4, 8, 16, 32, 64]),
@@ -46,7 +46,7 @@ model = dict(
         type='StandardRoIHead',
         bbox_roi_extractor=roi_extractor(7),
         bbox_head=dict(
-            type='FastShared2FCBBoxHead',
+            type='Shared2FCBBoxHead',
             in_channels=256,
             fc_out_channels=1024,
             roi_feat_size=7,
@@ -57,7 +57,7 @@ model = dict(
         ),
         mask_roi_extractor=roi_extractor(14),
         mask_head=dict(
-            type='FastFCNMaskHead',
+            type='FCNMaskHead',
             num_convs=4,
             in_channels=256,
             conv_out_channels=256,

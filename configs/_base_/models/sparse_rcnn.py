@@ -48,7 +48,7 @@ model = dict(
         out_indices=(0, 1, 2, 3),
         pretrained='imagenet',
     ),
-    neck=dict(type='FastFPN', in_channels=[96, 192, 384, 768], out_channels=256, num_outs=4),
+    neck=dict(type='FPN', in_channels=[96, 192, 384, 768], out_channels=256, num_outs=4),
     rpn_head=dict(type='EmbeddingRPNHead', num_proposals=300, proposal_feature_channel=256),
     roi_head=dict(
         type='SparseRoIHead',
@@ -56,7 +56,7 @@ model = dict(
         stage_loss_weights=[1] * 6,
         proposal_feature_channel=256,
         bbox_roi_extractor=dict(
-            type='FastSingleRoIExtractor',
+            type='SingleRoIExtractor',
             roi_layer=dict(type='RoIAlign', output_size=7, sampling_ratio=2),
             out_channels=256,
             featmap_strides=[4, 8, 16, 32],

@@ -1,6 +1,6 @@
 # UperNet on Swin-T, with an auxiliary head on the stride-16 stage.
 model = dict(
-    type='FastEncoderDecoder',
+    type='EncoderDecoder',
     data_preprocessor=dict(
         type='SegDataPreProcessor',
         mean=[123.675, 116.28, 103.53],
@@ -19,7 +19,7 @@ model = dict(
         pretrained='imagenet',
     ),
     decode_head=dict(
-        type='FastUPerHead',
+        type='UPerHead',
         in_channels=[96, 192, 384, 768],
         in_index=[0, 1, 2, 3],
         pool_scales=(1, 2, 3, 6),
@@ -31,7 +31,7 @@ model = dict(
         loss_decode=dict(type='CrossEntropyLoss', loss_weight=1.0),
     ),
     auxiliary_head=dict(
-        type='FastFCNHead',
+        type='FCNHead',
         in_channels=384,
         in_index=2,
         channels=256,

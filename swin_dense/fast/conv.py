@@ -1,0 +1,72 @@
+"""Convolutions of stride 1 that keep the map's size, channels-last and by the quickest method."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from swin_dense.fast.choose import is_cpu_float32
+from swin_dense.fast.cpu.linear import linear
+from swin_dense.fast.cpu.winograd import winograd
+from swin_dense.fast.resample import resample, resize_matrix
+from swin_dense.ops.modes import computing_dtype
+
+# On fewer pixels, or with fewer channels, Winograd's transforms cost more than it saves.
+_FEWEST_PIXELS, _FEWEST_CHANNELS = 3000, 64
+
+
+def suits_winograd(maps: Tensor, weight: Tensor) -> bool:
+    large = maps.numel() >= _FEWEST_PIXELS * maps.shape[1] and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+    return weight.shape[2:] == (3, 3) and large and is_cpu_float32(maps) and torch.backends.mkldnn.is_available()
+
+
+def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    """`F.conv2d(maps, weight, bias, padding='same')`, then ReLU if asked. The result is channels-last."""
+    if not maps.is_cpu:
+        # One copy for both the type and the layout, where autocast and cuDNN would make one each.
+        dtype = computing_dtype(maps)
+        maps, weight = (x.to(dtype, memory_format=torch.channels_last) for x in (maps, weight))
+        bias = bias if bias is None else bias.to(dtype)
+    maps = maps.contiguous(memory_format=torch.channels_last)
+    if suits_winograd(maps, weight):
+        return winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2)
+    padding = (weight.shape[2] // 2, weight.shape[3] // 2)
+    if relu and maps.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled and len(maps):
+        return torch.cudnn_convolution_relu(maps, weight, bias, (1, 1), padding, (1, 1), 1)
+    maps = F.conv2d(maps, weight, bias, padding=padding)
+    return maps.relu_() if relu else maps
+
+
+def convolve_pyramid(levels: Sequence[Tensor], weight: Tensor, bias: Tensor | None, align_corners: bool) -> Tensor:
+    """A 3x3 convolution of all `levels`, resized bilinearly to the first and concatenated, without doing either.
+
+    Mixing channels commutes with resizing. So each of the nine taps is applied to a coarse level as it is, and the
+    resize that follows is shifted by the tap's offset.
+    """
+    batch, _, height, width = levels[0].shape
+    finest, *coarser = weight.split([level.shape[1] for level in levels], dim=1)
+    rows, columns = _tap_matrices(tuple(level.shape[2:] for level in levels), align_corners, weight.device)
+    widened = []
+    for level, kernel, matrix in zip(levels[1:], coarser, columns, strict=True):
+        grid = level.permute(0, 2, 3, 1).contiguous()
+        for taps in kernel.permute(2, 3, 0, 1).contiguous():
+            mixed = linear(grid, taps.flatten(0, 1)).view(-1, 3 * grid.shape[2], len(weight))
+            widened.append(resample(mixed, matrix).view(batch, grid.shape[1], -1))
+    coarse = resample(torch.cat(widened, dim=1), rows)
+    return convolve(levels[0], finest, bias).add_(coarse.view(batch, height, width, -1).permute(0, 3, 1, 2))
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _tap_matrices(sizes: tuple[torch.Size, ...], align_corners: bool, device: torch.device) -> tuple[Tensor, list]:
+    """The resizes to the first size, shifted for each tap: those of all rows side by side, and those of the columns."""
+    rows, columns = (
+        [  # (target, source, tap)
+            F.pad(resize_matrix(size[axis], sizes[0][axis], align_corners, device), (0, 0, 1, 1)).unfold(0, 3, 1)
+            for size in sizes[1:]
+        ]
+        for axis in (0, 1)
+    )
+    return torch.cat([matrix.mT.flatten(1) for matrix in rows], dim=1), [matrix.flatten(1) for matrix in columns]

@@ -1,0 +1,1 @@
+"""The fast paths for a CPU."""

@@ -1,0 +1,29 @@
+"""Launching the kernels."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Unlike `torch.tensor(values, device=device)`, this does not wait for the GPU to finish its work."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+def launch(name: str, programs: int, *arguments: Any, **constants: Any) -> None:
+    """Run `programs` instances of the kernel 'module.function' on the device of the first argument."""
+    with torch.cuda.device_of(arguments[0]):
+        _kernel(name).run(*arguments, grid=(programs,), warmup=False, **constants)
+
+
+@cache
+def _kernel(name: str) -> Any:
+    module, function = name.split('.')
+    return getattr(import_module(f'swin_dense.fast.cuda.kernels.{module}'), function)

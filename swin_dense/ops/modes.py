@@ -1,0 +1,19 @@
+"""How PyTorch is computing at the moment: eagerly or into a graph, and in which type."""
+
+import torch
+from torch import Tensor
+
+# The backbone also serves environments whose compiled mmcv ties them to an old PyTorch. They take the plain path.
+HAS_FAST_PATHS = torch.__version__ >= '2.10'
+
+
+def is_eager() -> bool:
+    """Whether values are being computed now, as opposed to recorded into a graph."""
+    return HAS_FAST_PATHS and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
+def computing_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of `x` would have."""
+    device = x.device.type
+    narrowed = device in ('cpu', 'cuda') and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if narrowed else x.dtype
