@@ -1,4 +1,8 @@
-"""The errors that the commands print without a traceback."""
+"""What the user is told: the log, and the errors that the commands print without a traceback."""
+
+import logging
+
+logger = logging.getLogger('swin_dense')
 
 
 class UserError(ValueError):

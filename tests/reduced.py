@@ -54,8 +54,8 @@ def reduced_config(name, classes=3):
 
 def write_tiny_config(name, folder):
     """The reduced config as a file, with small images of varied sizes and with drop path."""
-    from swin_dense.config.read import write_config
     from swin_dense.config.tree import sections
+    from swin_dense.config.write import write_config
 
     config = reduced_config(name)
     if 'drop_path_rate' in config.model.backbone:

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 ORDER = """
     __version__ errors files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
     inference.result inference.export fast.layers backbone fast.twins fast.det fast.seg
-    config.parts engine det seg config tasks apis.build inference apis
+    config engine det seg apis.build inference apis
     benchmark cli __main__
 """.split()  # noqa: SIM905
 LIBRARIES = {

@@ -3,25 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dataset import Compose
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import DATASETS, MODELS, DefaultScope
+from mmengine.registry import DATASETS, LOOPS, METRICS, MODELS, DefaultScope
 from mmengine.runner import checkpoint as mmengine_checkpoints
 from torch import nn
+from torch.utils.data import DataLoader
 
 from swin_dense.compat.precision import predict_in_float32
+from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
 from swin_dense.config.stored import refuse_planted_code
-from swin_dense.config.tree import as_plain, differences
-from swin_dense.data.discover import read_folder
+from swin_dense.config.task import task_of
+from swin_dense.config.tree import as_plain, differences, sections
 from swin_dense.data.spec import DatasetSpec
-from swin_dense.engine.log import logger
+from swin_dense.engine.loading import build_loader
 from swin_dense.errors import UserError
 from swin_dense.fast.twins import set_output_forms, with_twins
-from swin_dense.tasks import task_of
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 from swin_dense.weights.sources import Source
@@ -32,11 +33,6 @@ _CATALOGUES = {
     'open-mmlab': mmengine_checkpoints.get_external_models,
     'openmmlab': mmengine_checkpoints.get_external_models,
     'mmcls': mmengine_checkpoints.get_mmcls_models,
-}
-_FINDINGS_SHOWN = 8
-_STANDARD_DATA = {
-    'coco': ('coco', 'annotations/instances_{train,val}2017.json, train2017/ and val2017/'),
-    'ADEChallengeData2016': ('ade20k', 'images/{training,validation}/, annotations/ likewise, and objectInfo150.txt'),
 }
 
 
@@ -80,7 +76,9 @@ def building(config: Config, part: str) -> Iterator[None]:
     with DefaultScope.overwrite_default_scope(config.default_scope), reading_safely():
         try:
             yield
-        except (TypeError, KeyError, AssertionError) as error:
+        except UserError:
+            raise
+        except (TypeError, KeyError, AssertionError, ValueError, ImportError) as error:
             raise UserError(
                 f'Cannot build the {part} from the config: {str(error).split(" More details")[0]}'
             ) from error
@@ -99,14 +97,17 @@ def build_model(config: Config, synchronised: bool = False, full_outputs: bool =
     return model if synchronised else revert_sync_batchnorm(model)
 
 
-def build_trained_model(config: Config, checkpoint: Checkpoint, classes: Sequence[str]) -> nn.Module:
+def build_trained_model(
+    config: Config, checkpoint: Checkpoint, classes: Sequence[str], full_outputs: bool = False
+) -> nn.Module:
     """The model of `config`, sized for `classes`, with every weight from `checkpoint`."""
     refuse_planted_code(checkpoint, config.to_dict())
     task = task_of(config)
     task.fit_weights(config, checkpoint.state_dict)
     task.fit_classes(config, len(classes))
     _check_variant(config, checkpoint)
-    model = build_model(config)
+    fit_channel_order(config, checkpoint)
+    model = build_model(config, full_outputs=full_outputs)
     load_weights(model, checkpoint, 'exact')
     if not torch.nn.utils.get_total_norm(model.parameters()).isfinite():
         raise UserError(f'{checkpoint.source} holds weights that are not finite: the run that wrote it had diverged.')
@@ -135,39 +136,48 @@ def _check_variant(config: Config, checkpoint: Checkpoint) -> None:
             raise UserError(f'{checkpoint.source} was trained with another {change}. Use the config.py of its run.')
 
 
-def data_root(config: Config, root: str | Path | None, options: Mapping[str, Any]) -> Path:
-    """Record the data folder and how to read it in `config`, and check at once that it exists."""
-    if 'data' not in config:
+def build_dataset(config: Config, stage: str, spec: DatasetSpec | None) -> Any:
+    """The data set of 'train', 'val' or 'test'. Wherever it names the data folder, it reads `spec`."""
+    settings, split = as_plain(config[f'{stage}_dataloader'].dataset), 'train' if stage == 'train' else 'val'
+    for part in sections(settings):
+        if part.get('type') == PARTS[config.default_scope].dataset:
+            part.update(spec=spec, split=split)
+    try:
+        with building(config, f'{stage} data'):
+            dataset = DATASETS.build(settings)
+            getattr(dataset, 'full_init', list)()
+    except FileNotFoundError as error:
         raise UserError(
-            'This config has no `data = dict(root=...)`. Start from a shipped config (`swin-dense config` lists '
-            "them), or run it with mmdet's or mmseg's own tools."
-        )
-    path = Path(root or config.data.root).expanduser()
-    if not path.is_dir():
-        name, content = _STANDARD_DATA.get(path.name, (None, None))
-        remedy = f'Put {content} there, run `swin-dense download {name}`, or name' if name else 'Name'
-        raise UserError(f'There is no data folder {path}. {remedy} your own folder with --data DIR.')
-    config.data.update(options, root=str(path.absolute()))
-    return path
+            f"The config's own {stage} data is missing: {error.filename or error}. Put it there, or name your own "
+            'folder with --data DIR.'
+        ) from error
+    if not len(dataset):
+        raise UserError(f"The config's own {stage} data has no images. Check its paths, or use --data DIR.")
+    return dataset
 
 
-def read_data(config: Config, splits: tuple[str, ...]) -> DatasetSpec:
-    """Read and check the config's data folder."""
-    options = as_plain(config.data)
-    root, semantic = options.pop('root'), task_of(config).kind(config) == 'semantic'
-    if (options.setdefault('task', 'semantic' if semantic else 'detection') == 'semantic') != semantic:
-        raise UserError(f'The config {config.experiment_name} cannot learn the task {options["task"]}.')
-    spec = read_folder(root, splits=splits, **options)
-    spec.raise_on_errors()
-    for finding in spec.findings[:_FINDINGS_SHOWN]:
-        logger.info(f'{finding.level}: {finding.file}: {finding.message}')
-    if len(spec.findings) > _FINDINGS_SHOWN:
-        logger.info(f'`swin-dense check-data` shows {len(spec.findings) - _FINDINGS_SHOWN} more findings.')
-    sizes = ', '.join(f'{len(spec.splits[split])} {split}' for split in splits)
-    logger.info(f'Data: {root}: {spec.task}, {len(spec.classes)} classes, {sizes} images')
-    return spec
+def build_loaders(
+    config: Config, datasets: Mapping[str, Any], device: torch.device, accumulation: int = 1
+) -> dict[str, DataLoader]:
+    loaders = {}
+    for stage, dataset in datasets.items():
+        key, parts = f'{stage}_dataloader', accumulation if stage == 'train' else None
+        with building(config, key):
+            loaders[stage] = build_loader(config[key], dataset, config.get('randomness', {}).get('seed'), device, parts)
+        if not len(loaders[stage]):
+            raise UserError(f'{key}.drop_last leaves no batch of the {len(dataset)} images. Use a smaller batch.')
+    return loaders
 
 
-def build_dataset(config: Config, dataset: Mapping[str, Any], spec: DatasetSpec, split: str) -> Any:
-    with building(config, f'{split} data'):
-        return DATASETS.build(as_plain(dataset) | {'spec': spec, 'split': split})
+def check_later_parts(config: Config) -> None:
+    """Refuse before training what only `test` and `predict` would stumble over."""
+    registries = {'test_evaluator': METRICS, 'test_cfg': LOOPS, 'tta_model': MODELS}
+    for key, registry in registries.items():
+        with building(config, key):
+            for part in metrics_of(config, 'test') if key == 'test_evaluator' else [config.get(key) or {}]:
+                if 'type' in part and not registry.get(part['type']):
+                    raise UserError(f'{key}: there is no {part["type"]}.')
+    pipelines = [part['pipeline'] for part in sections(config.get('test_dataloader')) if 'pipeline' in part]
+    for pipeline in filter(None, [*pipelines, config.get('tta_pipeline')]):
+        with building(config, 'test pipeline'):
+            Compose(as_plain(pipeline))

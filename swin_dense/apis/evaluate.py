@@ -1,30 +1,31 @@
 """Scoring a checkpoint on the validation split of a data folder."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.hooks import Hook
+from mmengine.registry import MODELS
 
-from swin_dense.apis.build import build_dataset, build_trained_model, check_task, data_root, read_data
+from swin_dense.apis.build import build_dataset, build_loaders, build_trained_model, building, check_task
+from swin_dense.config.data import PARTS, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.read import read_config
-from swin_dense.config.tree import as_plain
+from swin_dense.config.task import task_of
+from swin_dense.config.tta import use_tta
 from swin_dense.data.formats.coco import read_image_list
 from swin_dense.data.images import read_image
-from swin_dense.data.spec import DatasetSpec, Sample
-from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group
-from swin_dense.engine.evaluation import EvaluationJob, EvaluationLoop
-from swin_dense.engine.log import log_file, logger, logging_to
-from swin_dense.engine.outputs import History, headline, log_details, write_json, write_outputs
-from swin_dense.engine.runner import SwinRunner
-from swin_dense.errors import UserError
+from swin_dense.data.spec import DatasetSpec
+from swin_dense.engine.devices import check_precision, choose_device, explain_memory_errors, process_group
+from swin_dense.engine.log import log_file, logging_to
+from swin_dense.engine.metric import Metric
+from swin_dense.engine.report import ReportHook, write_json
+from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
+from swin_dense.errors import UserError, logger
 from swin_dense.files import make_folder
-from swin_dense.inference.result import Result
-from swin_dense.tasks import task_of
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 
 
@@ -40,87 +41,112 @@ def evaluate(
     test_dev: bool = False,
     max_detections: int | None = None,
     device: str | None = None,
-    precision: str = 'fp32',
+    precision: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> dict[str, float | None]:
     """Return the metrics, and write them and a report to `work_dir`. With `test_dev`, write a submission instead."""
-    settings = read_config(config, cfg_options)
-    root = data_root(settings, data, data_options or {})
+    with logging_to():
+        settings = read_config(config, cfg_options)
+        if not settings.get('test_dataloader'):
+            raise UserError(f'The config {settings.experiment_name} has no test_dataloader, so it cannot test.')
+        use_folder(settings, data, data_options or {}, ('test',))
     if max_detections:
         settings.max_detections = max_detections
-    settings.pop('custom_hooks', None)  # They belong to training, and a checkpoint already holds what they made.
-    folder, target = Path(work_dir or Path('work_dirs', settings.experiment_name, 'test')), choose_device(device)
+    run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)
+    folder, target, level = Path(work_dir or Path(run, 'test')), choose_device(device), settings.get('log_level')
+    precision = check_precision(precision or settings.get('precision') or 'fp32')
     make_folder(folder)
-    with process_group(target), logging_to(), logging_to(log_file(folder)), explain_memory_errors():
-        task, weights = task_of(settings), read_checkpoint(checkpoint)
+    with (
+        process_group(target, settings),
+        logging_to(level=level),
+        logging_to(log_file(folder), level),
+        explain_memory_errors(),
+    ):
+        weights = read_checkpoint(checkpoint)
         check_task(settings, weights)
-        spec = _in_classes_of(weights, _read_test_dev(settings, root) if test_dev else read_data(settings, ('val',)))
-        model = build_trained_model(settings, weights, spec.classes).to(target)
-        loader = settings.test_dataloader
-        dataset = build_dataset(settings, _with_views(settings) if tta else loader.dataset, spec, 'val')
-        show = partial(_show, Path(show_dir)) if show_dir else None
-        metric, precision = task.metric(settings, spec), choose_precision(precision, target)
-        job = EvaluationJob(task, dataset, metric, loader.batch_size, loader.num_workers, precision, show)
-        runner = SwinRunner(settings, task.with_tta(model) if tta else model, folder)
-        if test_dev:
-            _write_submission(folder, spec, EvaluationLoop(runner, job, 'test').predict())
+        spec = _read_folder(settings, weights, test_dev)
+        model, loaders = _prepare(settings, weights, spec, tta, target)
+        source = spec.root if spec else settings.test_dataloader.dataset.type
+        shown = {'config': settings.experiment_name, 'checkpoint': checkpoint, 'data': source, 'tta': tta}
+        runner = SwinRunner(settings, folder, Job(model, loaders, precision, shown, weights))
+        if show_dir:
+            runner.register_hook(_ShowHook(Path(show_dir)))
+        if spec and test_dev:
+            runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, ReportHook)]
+            runner.run()
+            _write_submission(folder, spec, runner.metric)
             return {}
-
-        evaluation = runner.evaluate(job)
-        logger.info(headline(evaluation.scores))
-        log_details(evaluation.scores)
-        if is_main_process():
-            shown = {'config': settings.experiment_name, 'checkpoint': checkpoint, 'data': root, 'tta': tta}
-            # In a run's own folder, the new report keeps that run's curves.
-            curves = folder / 'history.json'
-            history = History(**json.loads(curves.read_bytes())) if curves.exists() else History()
-            write_outputs(folder, evaluation, history, shown)
+        metrics = runner.run()
         logger.info(f'{folder} holds metrics.json and report.html.' + (f' Pictures: {show_dir}' if show_dir else ''))
-        return evaluation.scores.metrics
+        return metrics
 
 
-def _in_classes_of(checkpoint: Checkpoint, spec: DatasetSpec) -> DatasetSpec:
+def _read_folder(config: Config, checkpoint: Checkpoint, test_dev: bool) -> DatasetSpec | None:
+    """The data folder in the checkpoint's classes, if the config tests on one."""
+    if test_dev:
+        config.test_evaluator = {'type': PARTS[config.default_scope].metric}
+        spec = _read_test_dev(config, Path(config.get('data', {}).get('root', 'data/coco')))
+    elif folders(config, 'test'):
+        spec = read_data(config, ('val',), checkpoint.meta.get('held_out'))
+    else:
+        return None
     if checkpoint.classes:
         return spec.with_classes(checkpoint.classes)
     logger.info(f"{checkpoint.source} names no classes, so they are taken to be the data's, in the data's order.")
     return spec
 
 
-def _with_views(config: Config) -> dict[str, Any]:
-    """The test data set, yielding each image at every scale of `config.tta`, plain and flipped."""
-    dataset = as_plain(config.test_dataloader.dataset)
-    *before, pack = (step for step in dataset['pipeline'] if step['type'] != 'Resize')
-    views = [
-        [dict(type='Resize', scale=tuple(scale), keep_ratio=True) for scale in config.tta.scales],
-        [dict(type='RandomFlip', prob=chance) for chance in ((0.0, 1.0) if config.tta.flip else (0.0,))],
-        [pack],
-    ]
-    return dataset | {'pipeline': [*before, dict(type='TestTimeAug', transforms=views)]}
+def _prepare(
+    config: Config, checkpoint: Checkpoint, spec: DatasetSpec | None, tta: bool, device: torch.device
+) -> tuple[Any, dict[str, Any]]:
+    """The trained model and the loader."""
+    classes = spec.classes if spec else list(build_dataset(config, 'test', None).metainfo['classes'])
+    if not spec and checkpoint.classes not in (None, [name.strip() for name in classes]):
+        raise UserError(
+            f"{checkpoint.source} has other classes than the config's own data set, or has them in another order. "
+            'Name the data with --data DIR, which matches them by name.'
+        )
+    with building(config, 'hooks'):
+        full_outputs = needs_full_outputs(config, 'test') or bool(tta and config.get('tta_model'))
+    model = build_trained_model(config, checkpoint, classes, full_outputs).to(device)
+    if spec:
+        fit_evaluation(config, spec)
+    if tta:
+        with building(config, 'tta_model'):
+            model = MODELS.build(use_tta(config) | {'module': model})
+    return model, build_loaders(config, {'test': build_dataset(config, 'test', spec)}, device)
 
 
-def _show(folder: Path, sample: Sample, result: Result) -> None:
-    # The id keeps apart images of one name from different folders.
-    replace(result, image=read_image(sample.path)).save(folder / f'{sample.path.stem}_{sample.id}.jpg')
+class _ShowHook(Hook):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def after_test_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        for (index, _), output in zip(runner.metric.results[-len(outputs) :], outputs, strict=True):
+            sample, result = runner.metric.sample(index), task_of(runner.cfg).to_result(output, runner.metric.classes)
+            # The id keeps apart images of one name from different folders.
+            replace(result, image=read_image(sample.path)).save(self.folder / f'{sample.path.stem}_{sample.id}.jpg')
 
 
 def _read_test_dev(config: Config, root: Path) -> DatasetSpec:
     listing = root / 'annotations' / 'image_info_test-dev2017.json'
-    if task_of(config).kind(config) == 'semantic' or not listing.is_file():
+    if task_of(config).kind(config) == 'semantic' or not (listing.is_file() and folders(config, 'test')):
         raise UserError(
-            f'--test-dev needs a detector, {listing} and {root / "test2017"}. See `swin-dense download -h`.'
+            f'--test-dev needs a detector, --data, {listing} and {root / "test2017"}. See `swin-dense download -h`.'
         )
     spec = read_image_list(listing, root / 'test2017')
     spec.raise_on_errors()
     return spec
 
 
-def _write_submission(work_dir: Path, spec: DatasetSpec, results: list[Result]) -> None:
+def _write_submission(work_dir: Path, spec: DatasetSpec, metric: Metric) -> None:
     """COCO's server takes boxes and masks in separate files, and would read a mask's area from its box."""
-    pairs = zip(spec.splits['val'], results, strict=True)
+    if not is_main_process():
+        return
+    pairs = zip(metric.samples, metric.records, strict=True)
     entries = [entry for sample, result in pairs for entry in result.to_coco(sample.id, spec.category_ids)]
-    files = {'bbox': 'segmentation'} | ({'segm': 'bbox'} if results[0].rles is not None else {})
+    files = {'bbox': 'segmentation'} | ({'segm': 'bbox'} if metric.records[0].rles is not None else {})
     for name, dropped in files.items():
         path = work_dir / f'detections_test-dev2017_{name}_results.json'
-        if is_main_process():
-            write_json(path, [{key: entry[key] for key in entry if key != dropped} for entry in entries], indent=None)
+        write_json(path, [{key: entry[key] for key in entry if key != dropped} for entry in entries], indent=None)
         logger.info(f'Wrote {path}')

@@ -7,13 +7,13 @@ from typing import Any
 
 from mmengine.config import Config
 
+from swin_dense.config.task import task_of
 from swin_dense.errors import UserError
 from swin_dense.files import claim_output, write_output
 from swin_dense.inference.export.description import Description, Resize
 from swin_dense.inference.export.graph import Mismatch, backbone_graph, refuse
 from swin_dense.inference.export.write import check, trace
 from swin_dense.inference.model import load_checkpoint
-from swin_dense.tasks import task_of
 
 
 def export(

@@ -12,10 +12,10 @@ from torch import nn
 
 from swin_dense.apis.build import build_model, read_any_checkpoint, reading_safely
 from swin_dense.config.stored import refuse_planted_code
+from swin_dense.config.task import task_of
 from swin_dense.config.tree import sections
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.errors import UserError
-from swin_dense.tasks import task_of
 from swin_dense.weights.layouts import to_official
 from swin_dense.weights.load import check_first_weights, load_weights
 from swin_dense.weights.sources import DownloadError

@@ -11,20 +11,21 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.optim import build_optim_wrapper
 from PIL import Image
 
-from swin_dense.apis.build import build_dataset, building, read_data
+from swin_dense.apis.build import build_dataset, building
 from swin_dense.apis.load import load
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
 from swin_dense.benchmark.stock import stock_config
 from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
+from swin_dense.config.data import read_data
+from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
+from swin_dense.engine.loading import Samples
+from swin_dense.engine.optimiser import GuardedOptimWrapper
 from swin_dense.engine.param_groups import optimiser_settings
-from swin_dense.engine.plan import Plan
-from swin_dense.engine.step import Stepper, batch_seed
 from swin_dense.inference.result import Result
-from swin_dense.tasks import task_of
 
 _LOADED_IMAGES = 40  # in each round
 
@@ -123,7 +124,7 @@ def _training(side: str, name: str, weights: Path, settings: Settings) -> Work:
     config.model.backbone.drop_path_rate = 0  # The two sides draw it differently, and would not agree in their loss.
     spec = read_data(config, ('train',))
     config, model = build_side(side, config, weights, settings.device)
-    dataset = build_dataset(config, config.train_dataloader.dataset, spec, 'train')
+    dataset = Samples(build_dataset(config, 'train', spec))
     config.optim_wrapper.optimizer.lr *= 1e-3  # as in warm-up: at the full rate, a random model drifts at once
     model.train()
 
@@ -131,14 +132,15 @@ def _training(side: str, name: str, weights: Path, settings: Settings) -> Work:
         chosen = np.flatnonzero(dataset.groups() == np.bincount(dataset.groups()).argmax())
         indices = np.random.default_rng(number + 1).choice(chosen, size).tolist()
         batch = pseudo_collate([dataset[index, index + number + 1] for index in indices])
-        seed_everything(batch_seed(0, 0, 0))
+        seed_everything(0)
         return batch
 
     if side == OURS:
-        optimiser = build_optim_wrapper(model, optimiser_settings(config))
-        stepper = Stepper(model, optimiser, Plan(len(dataset), size, 1, 1, 1), settings.precision, seed=0)
-        return Work(lambda batch: stepper(0, [batch]), prepare, lambda terms: terms['loss'])
-    optimiser = build_optim_wrapper(model, stock_optimiser(config, settings.precision))
+        guarded = {'type': GuardedOptimWrapper, 'precision': settings.precision}
+        optimiser = build_optim_wrapper(model, optimiser_settings(config) | guarded)
+        optimiser.saves_memory = settings.device == 'cpu'
+    else:
+        optimiser = build_optim_wrapper(model, stock_optimiser(config, settings.precision))
     return Work(lambda batch: model.train_step(batch, optimiser), prepare, lambda terms: terms['loss'].item())
 
 
@@ -153,7 +155,7 @@ def _loading(side: str, settings: Settings) -> Work:
     cv2.setNumThreads(0)
     config = data_config('cascade_swin_t_coco', settings)
     spec, config = read_data(config, ('train',)), config if side == OURS else stock_config(config)
-    dataset = build_dataset(config, config.train_dataloader.dataset, spec, 'train')
+    dataset = Samples(build_dataset(config, 'train', spec))
 
     def run(keys: range) -> list:
         return [dataset[key % len(dataset), key]['data_samples'].gt_instances for key in keys]

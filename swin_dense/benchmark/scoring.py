@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
-from swin_dense.data.spec import DatasetSpec, Instance, Sample
+from swin_dense.data.spec import Instance, Sample
 from swin_dense.det.metric import DetectionMetric
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.inference.result import Result
@@ -59,7 +59,7 @@ def _scenes(images: int) -> tuple[list[Sample], list[Result]]:
 
 def _ours(images: int) -> Work:
     samples, results = _scenes(images)
-    metric = DetectionMetric(DatasetSpec(Path(), 'instances', _CLASSES, {}), with_masks=True)
+    metric = DetectionMetric(['bbox', 'segm'], classes=_CLASSES)
     return Work(
         lambda _: metric.score(samples, results), digest=lambda found: [found.metrics[key] for key in _STATISTICS]
     )
@@ -70,7 +70,7 @@ def _stock(images: int, scratch: Path) -> Work:
 
     quieten_mmengine()
     samples, results = _scenes(images)
-    truth = DetectionMetric(DatasetSpec(Path(), 'instances', _CLASSES, {}), with_masks=True).ground_truth(samples)
+    truth = DetectionMetric(['bbox', 'segm'], classes=_CLASSES).ground_truth(samples)
     (scratch / 'truth.json').write_text(json.dumps(truth | {'info': {}}))
     metric = coco_metric.CocoMetric(str(scratch / 'truth.json'), ['bbox', 'segm'], proposal_nums=(1, 10, 100))
     metric.dataset_meta = {'classes': _CLASSES}

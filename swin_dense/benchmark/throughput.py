@@ -15,13 +15,14 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from swin_dense.apis.build import build_dataset, building, read_data
+from swin_dense.apis.build import build_dataset, building
 from swin_dense.apis.train import train
 from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
 from swin_dense.benchmark.timing import OURS, Settings, Work, clock, time_in_turn
+from swin_dense.config.data import read_data
+from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.devices import autocast
-from swin_dense.tasks import task_of
 
 _MODELS = ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']
 _SIZES = 4
@@ -116,9 +117,7 @@ def _stock_runner(config: Config, weights: Path, folder: str, hooks: list, steps
     config, model = build_side('stock', config, weights, settings.device)
     model.init_weights = lambda: None
     loader = as_plain(config.train_dataloader) | dict(batch_size=settings.batch or 2)
-    loader |= dict(
-        dataset=build_dataset(config, loader['dataset'], spec, 'train'), sampler=dict(type='InfiniteSampler')
-    )
+    loader |= dict(dataset=build_dataset(config, 'train', spec), sampler=dict(type='InfiniteSampler'))
     if config.default_scope == 'mmdet':
         loader['batch_sampler'] = dict(type='AspectRatioBatchSampler')
     return Runner(

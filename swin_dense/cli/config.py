@@ -22,9 +22,10 @@ def run(args: argparse.Namespace) -> None:
     out = args.out or Path(f'my_{path.name}')
     if out.exists() or out.suffix != '.py':
         raise UserError(f'Cannot write {out}: name a new file that ends in .py.')
-    from swin_dense.config.read import read_config, write_config
+    from swin_dense.config.read import read_config
+    from swin_dense.config.write import write_config
 
-    config = read_config(path, cfg_options(args))
+    config = read_config(args.config, cfg_options(args))
     config.pop('experiment_name')  # The new file's name takes its place.
     write_config(config, out)
     print(f'Wrote {out}')

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--tta', action='store_true', help='merge predictions over several scales and a flip')
     parser.add_argument('--show-dir', metavar='DIR', help='draw each prediction into this folder')
     parser.add_argument('--test-dev', action='store_true', help="write a submission for COCO's test-dev images")
-    parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], default='fp32', help='default: fp32')
+    parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], help="default: the config's, or fp32")
     add_data_options(parser)
 
 

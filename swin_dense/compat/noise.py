@@ -13,11 +13,16 @@ WARNINGS = (
     r'.*broadcast_buffers',
     r'torch.meshgrid. in an upcoming release',
     r'Detected call of `scheduler.step\(\)` before',
+    r'The draw is False',
     r'Setting (OMP|MKL)_NUM_THREADS',
     r'.*`torch.jit.(script|interface)\w*` is deprecated',
     r'`TorchScript` support for functional optimizers',
 )
-_LOG_LINES = ('"FileClient" will be deprecated', '"HardDiskBackend" is the alias', 'is skipped since its requires_grad')
+_LOG_LINES = (
+    *('"FileClient" will be deprecated', '"HardDiskBackend" is the alias', 'is skipped since its requires_grad'),
+    *('Hooks will be executed in', 'paramwise_options --', 'Exp name: ', 'Checkpoints will be saved to'),
+    *('The prefix is not set in metric', 'Gradient accumulative may slightly', 'Resumed iteration number is not'),
+)
 
 
 def hide_known_warnings() -> None:

@@ -11,8 +11,7 @@ from PIL import Image
 
 from swin_dense.data.spec import Instance, Sample
 from swin_dense.engine.dataset import FolderDataset
-from swin_dense.engine.log import logger
-from swin_dense.errors import UserError
+from swin_dense.errors import UserError, logger
 from swin_dense.fast.det.masks import LazyMasks
 from swin_dense.rle import decode_crop, to_rle
 
@@ -25,22 +24,26 @@ class DetectionFolder(FolderDataset):
         self.skip_empty = skip_empty
         super().__init__(**arguments)
 
-    def usable(self, samples: list[Sample]) -> list[Sample]:
+    def usable(self, samples: list[Sample], min_size: int = 0, filter_empty_gt: bool = False) -> list[Sample]:
+        samples = super().usable(samples, min_size)
         labelled = [sample for sample in samples if any(map(_can_be_learnt, sample.instances))]
         if not labelled:
             raise UserError(f'The training images in {self.spec.root} hold no object of at least one pixel.')
-        if self.skip_empty and len(labelled) < len(samples):
+        if (self.skip_empty or filter_empty_gt) and len(labelled) < len(samples):
+            key = 'skip_empty' if self.skip_empty else 'filter_cfg.filter_empty_gt'
             logger.info(
                 f'{len(samples) - len(labelled)} training images without objects are left out. To keep them: '
-                '--cfg-options train_dataloader.dataset.skip_empty=False'
+                f'--cfg-options train_dataloader.dataset.{key}=False'
             )
-        return labelled if self.skip_empty else samples
+            return labelled
+        return samples
 
     def labels(self, sample: Sample) -> dict[str, Any]:
         instances = [
             {'bbox': list(item.box), 'bbox_label': item.label, 'ignore_flag': int(item.crowd)}
             | ({} if item.segmentation is None else {'mask': item.segmentation})
-            for item in filter(_can_be_learnt, sample.instances)
+            for item in sample.instances
+            if self.test_mode or _can_be_learnt(item)
         ]
         return {'instances': instances, 'seg_map_path': sample.mask_path}
 

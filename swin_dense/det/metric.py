@@ -6,10 +6,14 @@ from typing import Any
 
 import hotcoco
 import numpy as np
-from pycocotools.mask import iou
+from mmengine.registry import METRICS
+from pycocotools.mask import area, iou
 
-from swin_dense.data.spec import DatasetSpec, Sample
-from swin_dense.engine.task import Scores
+from swin_dense.data.images import image_size
+from swin_dense.data.spec import Instance, Sample
+from swin_dense.det.task import to_result
+from swin_dense.engine.metric import Metric, Scores
+from swin_dense.errors import UserError, logger
 from swin_dense.inference.result import Result
 from swin_dense.report.draw import draw_instances
 from swin_dense.rle import to_rle
@@ -19,25 +23,59 @@ _SIZE_BANDS = {'_s': 1, '_m': 2, '_l': 3}
 _SHOWN_SCORE = 0.3  # the detections that pictures show
 
 
-class DetectionMetric:
-    """Scores exactly the images that it is given, by label, so ids and their order in a file cannot mislead it."""
+@METRICS.register_module()
+class DetectionMetric(Metric):
+    """Scores exactly the images that it is given, by label, so ids and their order in a file cannot mislead it.
 
-    def __init__(self, spec: DatasetSpec, with_masks: bool, max_detections: int = COCO_MAX_DETECTIONS) -> None:
-        self.classes, self.with_masks, self.max_detections = spec.classes, with_masks, max_detections
+    `metric` is 'bbox', 'segm' or both. By default masks are scored where they are both predicted and labelled.
+    """
 
-    def record(self, sample: Sample, result: Result) -> Result:
-        return result
+    def __init__(
+        self, metric: str | Sequence[str] | None = None, max_detections: int = COCO_MAX_DETECTIONS, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.kinds, self.max_detections = [metric] if isinstance(metric, str) else list(metric or ()), max_detections
+        if not set(self.kinds) <= {'bbox', 'segm'}:
+            raise UserError(f"DetectionMetric scores 'bbox' and 'segm', not {metric!r}. Use CocoMetric for others.")
+        self.with_masks = 'segm' in self.kinds
+
+    def take(self, index: int, prediction: Any) -> Result | None:
+        return to_result(prediction, self.classes) if 'pred_instances' in prediction else None
+
+    def sample_from(self, index: int, info: dict[str, Any]) -> Sample:
+        sample = super().sample_from(index, info)
+        if not sample.width:
+            sample.width, sample.height = image_size(sample.path)
+        for item in info.get('instances', []):
+            x1, y1, x2, y2 = box = item['bbox']
+            mask = to_rle(item['mask'], sample.height, sample.width) if item.get('mask') else None
+            size = float(area(mask)) if mask else (x2 - x1) * (y2 - y1)
+            sample.instances.append(Instance(item['bbox_label'], box, size, bool(item.get('ignore_flag')), mask))
+        return sample
+
+    def check(self) -> None:
+        samples = getattr(self.dataset, 'samples', [])
+        counts = [sum(not item.crowd for item in sample.instances) for sample in samples]
+        if crowded := sum(count > self.max_detections for count in counts):
+            logger.warning(
+                f'{crowded} validation images hold more than {self.max_detections} objects (up to {max(counts)}), but '
+                f'only that many detections are kept and scored. Raise that with --max-detections {2 * max(counts)}.'
+            )
 
     def score(self, samples: Sequence[Sample], records: Sequence[Result]) -> Scores:
+        labelled = any(item.segmentation for sample in samples for item in sample.instances)
+        self.with_masks = labelled and any(record.rles is not None for record in records)
+        kinds = self.kinds or ['bbox', 'segm'][: 1 + self.with_masks]
+        self.with_masks &= 'segm' in kinds
         truth = hotcoco.COCO(self.ground_truth(samples))
         counts = np.bincount(
             [item.label for sample in samples for item in sample.instances if not item.crowd],
             minlength=len(self.classes),
         )
-        scores = Scores(
-            {}, [], {name: {'objects': int(count)} for name, count in zip(self.classes, counts, strict=True)}
-        )
-        for kind in ('bbox', 'segm') if self.with_masks else ('bbox',):
+        scores = Scores({}, {name: {'objects': int(count)} for name, count in zip(self.classes, counts, strict=True)})
+        for kind in kinds:
+            if kind == 'segm' and not self.with_masks:
+                raise UserError("The evaluator's metric 'segm' needs a model that predicts masks, and labelled masks.")
             evaluator = hotcoco.COCOeval(truth, _detections(truth, records, kind), kind)
             evaluator.params.max_dets = sorted({1, 10, self.max_detections})
             evaluator.evaluate()
@@ -71,7 +109,6 @@ class DetectionMetric:
         parts |= {f'AR@{limit}': recall[..., 0, index] for index, limit in enumerate(caps[: cap + 1])}
         parts |= {f'AR{name}': recall[..., band, cap] for name, band in _SIZE_BANDS.items()}
         scores.metrics |= {f'{kind}_{name}': _mean(part) for name, part in parts.items()}
-        scores.headline.append(f'{kind}_mAP')
         for label, name in enumerate(self.classes):
             curves = precision[:, :, label, 0]
             scores.per_class[name] |= {f'{kind}_AP': _mean(curves), f'{kind}_AP50': _mean(curves[0])}

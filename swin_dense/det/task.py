@@ -24,10 +24,7 @@ from swin_dense.det.families import (
     most_detections,
     traits,
 )
-from swin_dense.det.metric import COCO_MAX_DETECTIONS, DetectionMetric
-from swin_dense.det.tta import DetectionTTA
-from swin_dense.engine.log import logger
-from swin_dense.errors import UserError
+from swin_dense.errors import UserError, logger
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
@@ -99,21 +96,6 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
 
 def check_batch(config: Config, batch_size: int, synchronised: bool) -> None:
     """Any batch will do: the batch norms see hundreds of RoIs."""
-
-
-def metric(config: Config, spec: DatasetSpec) -> DetectionMetric:
-    cap = config.get('max_detections') or COCO_MAX_DETECTIONS
-    counts = [sum(not item.crowd for item in sample.instances) for sample in spec.splits['val']]
-    if crowded := sum(count > cap for count in counts):
-        logger.warning(
-            f'{crowded} validation images hold more than {cap} objects (up to {max(counts)}), but only {cap} '
-            f'detections are kept and scored. Raise that with --max-detections {2 * max(counts)}.'
-        )
-    return DetectionMetric(spec, kind(config) == spec.task == 'instances', cap)
-
-
-def with_tta(model: nn.Module) -> nn.Module:
-    return DetectionTTA(model)
 
 
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:

@@ -1,22 +1,26 @@
-"""Writing last.pth and best.pth, and deciding whether a run may go on from one. docs/training.md has the format."""
+"""Writing last.pth and best.pth. docs/training.md has the format."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.dist import all_reduce, broadcast
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 
 from swin_dense import __version__
-from swin_dense.config.tree import as_plain, differences, sections
-from swin_dense.errors import UserError
-from swin_dense.fast.twins import stock_name
+from swin_dense.config.tree import as_plain, sections
+from swin_dense.engine.loop import diverged
+from swin_dense.errors import logger
 from swin_dense.files import write_atomically
-from swin_dense.weights.read import FORMAT_VERSION, Checkpoint
+from swin_dense.weights.read import FORMAT_VERSION
 
 LAST, BEST = 'last.pth', 'best.pth'
 
 
-def describe(config: Mapping[str, Any], classes: list[str], category_ids: list[int]) -> dict[str, Any]:
+def describe(config: Mapping[str, Any], classes: Sequence[str], category_ids: Sequence[int]) -> dict[str, Any]:
     """A checkpoint's `meta`."""
     stored = as_plain(config)
     # A stored config is never trusted to import anything, so a reader may refuse one that asks to.
@@ -49,32 +53,54 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
-def check_resumable(checkpoint: Checkpoint, meta: dict[str, Any], images: int) -> None:
-    """Refuse, by name, each change that would make the rest of the run a different experiment."""
-    changes = list(differences(_identity(checkpoint.meta), _identity(meta), ''))
-    changes += differences(checkpoint.content['training']['images'], images, 'the number of training images')
-    if changes:
-        raise UserError(
-            f'Cannot resume {checkpoint.source} with other settings: {"; ".join(changes[:4])}. Repeat the first '
-            f"run's settings, or start a new run from its weights with --load-from and another --work-dir."
-        )
-    done, steps = checkpoint.content['training']['step'], meta['config']['train_cfg']['max_iters']
-    if done > steps:
-        raise UserError(f'{checkpoint.source} has taken {done} steps, more than the {steps} asked for. Raise --iters.')
+@HOOKS.register_module()
+class RunStateHook(Hook):
+    """Writes last.pth before each validation, every few `minutes` and on a stop, and best.pth after a validation.
 
+    The run ends early after `patience` validations in a row without a new best.
+    """
 
-def _identity(meta: dict[str, Any]) -> dict[str, Any]:
-    config = as_plain(meta['config'])
-    for section in sections(config['model']):
-        for key in ('with_cp', 'attention', 'pretrained', 'test_cfg'):
-            section.pop(key, None)
-        if 'type' in section:
-            section['type'] = stock_name(section['type'])  # the same model, only quicker
-    return {
-        'the total batch size': config['auto_scale_lr']['base_batch_size'],
-        'the seed': config['randomness']['seed'],
-        'the classes': meta['dataset_meta']['classes'],
-        'model': config['model'],
-        'optim_wrapper': config['optim_wrapper'],
-        'train_dataloader.dataset': config['train_dataloader']['dataset'],
-    }
+    priority = 'VERY_LOW'
+
+    def __init__(self, minutes: float = 15, patience: int | None = None) -> None:
+        self.seconds, self.patience = 60 * minutes, patience or 0
+        self.saved_at, self.saved = time.monotonic(), (0, False)
+
+    def before_train(self, runner: Any) -> None:
+        loop = runner.train_loop
+        steps = loop.val_interval * (loop.steps_per_epoch if loop.by_epoch else 1)
+        if self.patience >= max((loop.max_iters - 1) // steps, 1):
+            logger.warning(
+                f'--patience {self.patience} cannot end this run early: it validates only every {steps} steps. '
+                'Lower that with --cfg-options train_cfg.val_interval=N.'
+            )
+
+    def after_step(self, runner: Any) -> None:
+        # The processes must agree, and their clocks need not.
+        late = torch.tensor(int(time.monotonic() - self.saved_at >= self.seconds))
+        all_reduce(late, 'max')
+        loop = runner.train_loop
+        if loop.can_save and (loop.validation_due or (late and not getattr(runner.optim_wrapper, 'failures', 0))):
+            self.before_stop(runner)
+
+    def before_stop(self, runner: Any) -> None:
+        if self.saved == (state := (runner.iter, runner.train_loop.validation_due)):
+            return
+        weights = [tensor for tensor in runner.model.state_dict().values() if tensor.is_floating_point()]
+        if getattr(runner.optim_wrapper, 'failures', 0) > 1 or not torch.nn.utils.get_total_norm(weights).isfinite():
+            raise diverged(runner.iter)
+        runner.save_checkpoint(runner.work_dir, LAST, meta={'iter': runner.iter}, validation_due=state[1])
+        self.saved_at, self.saved = time.monotonic(), state
+
+    def before_val(self, runner: Any) -> None:
+        # Every process must evaluate the statistics that the first one saves.
+        for buffer in runner.model.buffers():
+            broadcast(buffer)
+
+    def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
+        waited = runner.history.evaluations_since_best()
+        if not waited:
+            runner.save_checkpoint(runner.work_dir, BEST, meta={'iter': runner.iter}, save_optimizer=False)
+        if 0 < self.patience <= waited and runner.iter < runner.max_iters:
+            logger.info(f'Stopping early: {waited} evaluations in a row brought no improvement.')
+            runner.train_loop.stop_training = True

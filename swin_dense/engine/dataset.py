@@ -3,6 +3,7 @@
 import random
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from mmcv.transforms import BaseTransform
@@ -12,6 +13,7 @@ from mmengine.registry import TRANSFORMS
 from swin_dense.data.images import read_image
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.errors import UserError
+from swin_dense.report.tags import colour
 
 
 def seed_everything(seed: int) -> None:
@@ -23,14 +25,34 @@ def seed_everything(seed: int) -> None:
 class FolderDataset(BaseDataset):
     """Subclasses say what the pipeline needs to know of a sample's labels."""
 
-    def __init__(self, spec: DatasetSpec, split: str, pipeline: list) -> None:
+    def __init__(
+        self,
+        spec: DatasetSpec,
+        split: str,
+        pipeline: list,
+        filter_cfg: dict | None = None,
+        indices: int | list[int] | None = None,
+        serialize_data: bool = True,
+        max_refetch: int = 1000,
+    ) -> None:
         self.spec, self.split = spec, split
-        self.samples = self.usable(spec.splits[split]) if split == 'train' else spec.splits[split]
-        super().__init__(metainfo={'classes': spec.classes}, pipeline=pipeline, test_mode=split != 'train')
+        samples = self.usable(spec.splits[split], **filter_cfg or {}) if split == 'train' else spec.splits[split]
+        if isinstance(indices, int):
+            samples = samples[:indices] if indices >= 0 else samples[indices:]
+        self.samples = [samples[index] for index in indices] if isinstance(indices, list | tuple) else samples
+        if not self.samples:
+            raise UserError(f'No {split} image is left by indices={indices} and filter_cfg={filter_cfg}.')
+        super().__init__(
+            metainfo={'classes': tuple(spec.classes), 'palette': [colour(label) for label in range(len(spec.classes))]},
+            pipeline=pipeline,
+            test_mode=split != 'train',
+            serialize_data=serialize_data,
+            max_refetch=max_refetch,
+        )
 
-    def usable(self, samples: list[Sample]) -> list[Sample]:
-        """The samples to train on."""
-        return samples
+    def usable(self, samples: list[Sample], min_size: int = 0) -> list[Sample]:
+        """The samples to train on. The arguments are the settings of `filter_cfg`."""
+        return [sample for sample in samples if min(sample.width, sample.height) >= min_size]
 
     def labels(self, sample: Sample) -> dict[str, Any]:
         raise NotImplementedError
@@ -39,33 +61,32 @@ class FolderDataset(BaseDataset):
         """A number for each sample. Batches keep to one group where they can."""
         return np.zeros(len(self.samples), int)
 
+    def get_cat_ids(self, index: int) -> list[int]:
+        """The classes in a sample, for the wrappers and samplers that balance them."""
+        sample = self.samples[index]
+        return [item.label for item in sample.instances] or list(sample.mask_labels)
+
     def load_data_list(self) -> list[dict]:
         return [
             dict(img_path=str(sample.path), img_id=sample.id, height=sample.height, width=sample.width)
-            | ({} if self.test_mode else self.labels(sample))
+            | self.labels(sample)
             for sample in self.samples
         ]
-
-    def __getitem__(self, key: int | tuple[int, int]) -> dict | UserError:
-        """`key` may bring a seed, which makes the augmentation independent of the process that does it.
-
-        A `UserError` is returned, not raised, because PyTorch would bury its message in a worker's traceback.
-        """
-        if isinstance(key, tuple):
-            key, seed = key
-            seed_everything(seed)
-        try:
-            return super().__getitem__(key)
-        except UserError as error:
-            return error
 
 
 @TRANSFORMS.register_module()
 class ReadImage(BaseTransform):
-    """Read `img_path`, or take `img`, as an upright RGB array."""
+    """Read `img_path`, or take `img`, as an upright array. mmdet's and mmseg's configs expect the order 'bgr'."""
+
+    def __init__(self, channel_order: str = 'rgb', to_float32: bool = False) -> None:
+        if channel_order not in ('rgb', 'bgr'):
+            raise UserError(f"ReadImage takes channel_order='rgb' or 'bgr', not {channel_order!r}.")
+        self.channel_order, self.to_float32 = channel_order, to_float32
 
     def transform(self, results: dict) -> dict:
-        image = results['img'] = read_image(results['img'] if 'img' in results else results['img_path'])
+        image = read_image(results['img'] if 'img' in results else results['img_path'])
+        image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if self.channel_order == 'bgr' else image
+        results['img'] = image.astype(np.float32) if self.to_float32 else image
         height, width = results['img_shape'] = results['ori_shape'] = image.shape[:2]
         if (results.get('height', height), results.get('width', width)) != (height, width):
             raise UserError(

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
+from mmengine.config import Config
 from torch import distributed
 
 from swin_dense.errors import UserError
 
+GUARDED = (None, 'OptimWrapper', 'AmpOptimWrapper')  # the wrappers whose place ours takes
 _PRECISIONS = {'fp32': torch.float32, 'bf16': torch.bfloat16, 'fp16': torch.float16}
 _LESS_MEMORY = (
     'These help: --cfg-options model.backbone.with_cp=True (recomputes activations), --cfg-options '
@@ -29,30 +31,58 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 @contextmanager
-def process_group(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device, config: Config) -> Iterator[None]:
     """Join the other processes, if there are any. mmengine would do so on GPUs only."""
     if device.type == 'cuda':
         torch.cuda.set_device(device)
-    if int(os.environ.get('WORLD_SIZE', 1)) == 1 or distributed.is_initialized():
+    several = int(os.environ.get('WORLD_SIZE', 1)) > 1 or distributed.is_initialized()
+    if config.get('launcher') == ('none' if several else 'pytorch') and (several or 'RANK' not in os.environ):
+        raise UserError(
+            f'launcher={config.launcher!r} is not how this run was started. Remove it: torchrun is noticed.'
+        )
+    if not several or distributed.is_initialized():
         yield
         return
+    settings = dict(config.get('env_cfg', {}).get('dist_cfg', {}))
+    if settings.get('backend', 'nccl') == 'nccl':
+        settings['backend'] = 'nccl' if device.type == 'cuda' else 'gloo'
     # The others wait while the first process scores and saves.
-    distributed.init_process_group('nccl' if device.type == 'cuda' else 'gloo', timeout=timedelta(hours=1))
+    distributed.init_process_group(**settings | {'timeout': timedelta(seconds=settings.get('timeout', 3600))})
     yield
     distributed.barrier()
     distributed.destroy_process_group()
 
 
-def choose_precision(name: str | None, device: torch.device) -> str:
-    """The precision of training. By default that is bf16 on GPUs that compute in it natively."""
-    if name is None:
+def choose_precision(config: Config, device: torch.device, asked: str | None) -> str:
+    """The precision of training. What was `asked` for is written into `optim_wrapper`, in mmengine's words.
+
+    Where nothing says, it is bf16 on GPUs that compute in it natively.
+    """
+    wrapper, name = config.optim_wrapper, asked or config.get('precision')
+    kind = wrapper.get('type')
+    if name and kind not in GUARDED:
+        raise UserError(f'Cannot set the precision of optim_wrapper.type={kind!r}. Leave one of the two out.')
+    if name:
+        check_precision(name)
+        config.update({'precision': name} if 'precision' in config else {})
+        wrapper.update(type='AmpOptimWrapper', dtype=str(_PRECISIONS[name]).removeprefix('torch.'))
+        return name
+    if kind is None:
         return 'bf16' if device.type == 'cuda' and torch.cuda.is_bf16_supported(including_emulation=False) else 'fp32'
+    dtype = wrapper.get('dtype') or ('bfloat16' if device.type == 'cpu' else 'float16')
+    names = {str(value).removeprefix('torch.'): name for name, value in _PRECISIONS.items()}
+    if dtype not in names:
+        raise UserError(f'optim_wrapper.dtype must be one of {", ".join(names)}, not {dtype!r}.')
+    return names[dtype] if kind == 'AmpOptimWrapper' else 'fp32'
+
+
+def check_precision(name: str) -> str:
     if name not in _PRECISIONS:
         raise UserError(f'Unknown precision {name!r}. Choose one of {", ".join(_PRECISIONS)}.')
     return name
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager:
+def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _PRECISIONS[precision] if precision != 'fp32' else None, precision != 'fp32')
 
 

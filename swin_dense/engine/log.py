@@ -13,8 +13,7 @@ from mmengine.logging import MMLogger
 from tqdm import tqdm
 
 from swin_dense.compat.noise import is_news
-
-logger = logging.getLogger('swin_dense')
+from swin_dense.errors import logger
 
 
 class _Terminal(logging.Handler):
@@ -23,13 +22,18 @@ class _Terminal(logging.Handler):
         sys.stdout.flush()
 
 
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logger.handle(record)
+
+
 @contextmanager
-def logging_to(handler: logging.Handler | None = None) -> Iterator[None]:
+def logging_to(handler: logging.Handler | None = None, level: int | str | None = None) -> Iterator[None]:
     """Send the log to `handler`, or to the terminal. Only the first process reports anything but warnings."""
     handler = handler or _Terminal()
-    handler.setLevel(logging.INFO if is_main_process() else logging.WARNING)
-    level, propagate = logger.level, logger.propagate
-    logger.setLevel(logging.INFO)
+    handler.setLevel((level or logging.INFO) if is_main_process() else logging.WARNING)
+    before = logger.level, logger.propagate
+    logger.setLevel(logging.DEBUG)
     logger.propagate = False
     logger.addHandler(handler)
     try:
@@ -37,14 +41,16 @@ def logging_to(handler: logging.Handler | None = None) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         handler.close()
-        logger.setLevel(level)
-        logger.propagate = propagate
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
 
 
-def quieten_mmengine() -> MMLogger:
-    """Let mmengine speak only to warn. It logs through whichever of its loggers is the newest."""
-    newest = MMLogger.get_instance(f'mmengine-{uuid4().hex[:8]}', log_level='WARNING')
+def quieten_mmengine(level: int | str = 'WARNING') -> MMLogger:
+    """Let mmengine speak from `level` on, in our log if that is open. It uses whichever of its loggers is newest."""
+    newest = MMLogger.get_instance(f'mmengine-{uuid4().hex[:8]}', log_level=level)
     newest.addFilter(is_news)
+    if logger.handlers:
+        newest.handlers[:] = [_Forward(level)]
     return newest
 
 

@@ -1,201 +1,245 @@
-"""The training loop. One iteration is one optimiser step."""
+"""The training loop, for recipes in epochs and in iterations alike."""
 
+import math
+import re
 import signal
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, broadcast, is_main_process
+from mmengine.dist import all_reduce, get_dist_info
+from mmengine.hooks import DistSamplerSeedHook, IterTimerHook, RuntimeInfoHook
+from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, Runner
+from mmengine.runner.utils import calc_dynamic_intervals
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from swin_dense.engine import checkpoints
-from swin_dense.engine.dataset import FolderDataset
-from swin_dense.engine.loading import load, training_batches
-from swin_dense.engine.log import logger
-from swin_dense.engine.outputs import History, headline, log_details, write_json, write_outputs
-from swin_dense.engine.plan import Plan
-from swin_dense.engine.progress import Progress
-from swin_dense.engine.step import Stepper
-from swin_dense.engine.task import Scores
-from swin_dense.errors import Stopped, UserError
-from swin_dense.weights.load import load_weights
-from swin_dense.weights.read import Checkpoint
+from swin_dense.engine.dataset import seed_everything
+from swin_dense.engine.loading import MODEL, VALIDATION, seeds, stop_workers
+from swin_dense.errors import Stopped, UserError, logger
 
 _MOST_FAILURES = 5
-_CHECKPOINT_MINUTES = 15
+_LEAVE_DATA_ALONE = (DistSamplerSeedHook, IterTimerHook, RuntimeInfoHook)
+# From this size on, a step on a CPU is limited by memory more than by time.
+_LARGE_BATCH_VALUES = 2_000_000
 
 
-@dataclass
-class TrainingJob:
-    dataset: FolderDataset
-    plan: Plan
-    precision: str
-    meta: dict[str, Any]
-    options: dict[str, Any]  # the command's own choices, which a resumed run inherits
-    settings: dict[str, object]  # shown in the report
-    resume_from: Checkpoint | None
+@LOOPS.register_module()
+class StepLoop(BaseLoop):
+    """An iteration is one step of the optimiser, however many batches it accumulates. Epochs are always counted.
 
+    It takes the settings of mmengine's two training loops, and adds two stages for hooks: `after_step`, once all others
+    are done with a step, and `before_stop`, when the run must end early and can still be saved.
+    """
 
-class TrainingLoop(BaseLoop):
-    # mmengine's hooks read these. As in its own iteration-based loop, the whole run counts as one epoch.
-    epoch, max_epochs = 0, 1
+    def __init__(
+        self,
+        runner: Runner,
+        dataloader: DataLoader,
+        max_epochs: int | None = None,
+        max_iters: int = 0,
+        val_interval: int = 1,
+        val_begin: int = 1,
+        dynamic_intervals: list[tuple[int, int]] | None = None,
+    ) -> None:
+        super().__init__(runner, dataloader)
+        self.batches = self.dataloader.batch_sampler
+        self.steps_per_epoch, self.by_epoch = self.batches.steps_per_epoch, max_epochs is not None
+        self.max_iters = max_epochs * self.steps_per_epoch if max_epochs else max_iters
+        self.max_epochs = math.ceil(self.max_iters / self.steps_per_epoch)
+        self.val_interval, self.val_begin = val_interval, val_begin
+        self._milestones, self._intervals = calc_dynamic_intervals(val_interval, dynamic_intervals)
+        self.iter = self.epoch = 0
+        self.stop_training = self.validation_due = False
+        self._iterator: Any = None
+        self._signals: list[int] = []
+        runner.visualizer.dataset_meta = getattr(self.dataloader.dataset, 'metainfo', None)
 
-    def __init__(self, runner: Runner, job: TrainingJob) -> None:
-        super().__init__(runner, dataloader=job.dataset)
-        self.job, self.work_dir = job, Path(runner.work_dir)
-        self.iter, self.max_iters = 0, job.plan.steps
-        self.val_interval = runner.cfg.train_cfg.val_interval
-        self.stop_training = False
-        self.history = History()
-        self.scores: Scores | None = None
+    @property
+    def can_save(self) -> bool:
+        """Gradients that `accumulative_counts` holds over several iterations would be lost."""
+        wrapper = self.runner.optim_wrapper
+        return wrapper.should_update() if hasattr(wrapper, 'should_update') else True
 
-    def run(self) -> None:
-        runner, job, config = self.runner, self.job, self.runner.cfg
-        self.stepper = Stepper(runner.model, runner.optim_wrapper, job.plan, job.precision, runner.seed)
-        # last.pth is written before each validation, so a run that resumes from there repeats that validation.
-        pending = job.resume_from and job.resume_from.content['training']['validation_due']
-        if job.resume_from:
-            self._resume(job.resume_from)
-            job.resume_from = None  # frees its memory
-        if (config.get('patience') or 0) >= max((self.max_iters - 1) // self.val_interval, 1):
-            logger.warning(
-                f'--patience {config.patience} cannot end this run early: it validates only every {self.val_interval} '
-                'steps. Lower that with --cfg-options train_cfg.val_interval=N.'
-            )
+    def run(self) -> nn.Module:
+        runner, parts = self.runner, self.batches.accumulation
+        runner.optim_wrapper.initialize_count_status(runner.model, self.iter * parts, self.max_iters * parts)
         runner.call_hook('before_train')
-        runner.call_hook('before_train_epoch')
-        order = training_batches(job.plan, job.dataset.groups(), runner.seed, runner.rank, self.iter)
-        tensorboard = self.work_dir / 'tensorboard' if config.get('tensorboard') else None
-        with (
-            closing(Progress(self.history, self.iter, self.max_iters, tensorboard)) as self.progress,
-            closing(load(job.dataset, order, config.train_dataloader.num_workers, self.stepper.device)) as batches,
-        ):
-            if pending or self.iter == self.max_iters:
+        try:
+            # last.pth is written before each validation, so a run that resumes from there repeats that validation.
+            if self.validation_due or self.iter == self.max_iters:
                 self._validate()
-            while self.iter < self.max_iters and not self.stop_training:
-                self._train_until_validation(batches)
-                self._validate()
-        runner.call_hook('after_train_epoch')
+            with _deferred_stop_signals(self._signals):
+                while self.iter < self.max_iters and not self.stop_training:
+                    self.run_epoch()
+        finally:
+            stop_workers(self._iterator)
         runner.call_hook('after_train')
-        assert self.scores is not None
-        log_details(self.scores)
+        return runner.model
 
-    def _train_until_validation(self, batches: Iterator[dict]) -> None:
-        self.runner.model.train()
-        interval, saved = 60 * self.runner.cfg.get('checkpoint_minutes', _CHECKPOINT_MINUTES), time.monotonic()
-        with _deferred_stop_signals() as received:
-            while True:
-                self._step(batches)
-                # The processes must agree, and their clocks and signals need not.
-                wishes = torch.tensor([max(received, default=0), time.monotonic() - saved >= interval])
-                all_reduce(wishes, 'max')
-                stop_signal, time_to_save = wishes.tolist()
-                due = self._validation_is_due() or self.stop_training
-                if due or stop_signal or (time_to_save and not self.stepper.failures):
-                    self._save_last(validation_due=due)
-                    saved = time.monotonic()
-                if stop_signal := stop_signal or (max(received, default=0) if due else 0):
-                    raise Stopped(stop_signal, f'Saved at step {self.iter}. Add --resume to the command to go on.')
-                if due:
-                    return
+    def run_epoch(self) -> None:
+        runner, end = self.runner, min((self.epoch + 1) * self.steps_per_epoch, self.max_iters)
+        runner.call_hook('before_train_epoch')
+        runner.model.train()
+        if self.iter not in self.batches.steps:
+            self._start_loading(end if self._hooks_may_change_data() else self.max_iters)
+        while self.iter < end and not self.stop_training:
+            self.run_iter(self._next_batches())
+            if self.iter == end or self.stop_training:
+                runner.call_hook('after_train_epoch')
+                self.epoch += 1
+            self.validation_due = self._is_time_to_validate()
+            runner.call_hook('after_step')
+            self._obey_signals()
+            if self.validation_due:
+                with _deferred_stop_signals(None):
+                    self._validate()
+                runner.model.train()
 
-    def _step(self, batches: Iterator[dict]) -> None:
-        started, rate = time.monotonic(), self.runner.optim_wrapper.param_groups[-1]['lr']
-        parts = list(islice(batches, self.job.plan.accumulation))
-        self.runner.call_hook('before_train_iter', batch_idx=self.iter, data_batch=parts[0])
-        terms = self.stepper(self.iter, parts)
-        self.runner.call_hook('after_train_iter', batch_idx=self.iter, data_batch=parts[-1], outputs=terms)
+    def run_iter(self, batches: Sequence[Any]) -> None:
+        runner, wrapper, (rank, processes) = self.runner, self.runner.optim_wrapper, get_dist_info()
+        index = self.iter % self.steps_per_epoch if self.by_epoch else self.iter
+        parts = []
+        for number, batch in enumerate(batches):
+            seed_everything(*seeds(self.batches.seed, MODEL, self.iter, number * processes + rank))
+            if not number:
+                runner.call_hook('before_train_iter', batch_idx=index, data_batch=batch)
+            wrapper.saves_memory = _is_large(batch) and next(runner.model.parameters()).is_cpu
+            terms = runner.model.train_step(batch, optim_wrapper=wrapper)
+            parts.append({name: torch.as_tensor(value).detach().float().mean() for name, value in terms.items()})
+        failures = getattr(wrapper, 'failures', 0)
+        if failures and wrapper.skipped and self.can_save:
+            _report_failure(self.iter, batches, parts)
+        runner.call_hook('after_train_iter', batch_idx=index, data_batch=batches[-1], outputs=_means(parts))
         self.iter += 1
-        self.progress.add_step(self.iter, terms, rate, time.monotonic() - started)
-        if self.stepper.failures >= min(_MOST_FAILURES, self.max_iters):
-            raise self._diverged()
+        if failures >= min(_MOST_FAILURES, self.max_iters):
+            raise diverged(self.iter)
 
-    def _validation_is_due(self) -> bool:
-        return self.iter % self.val_interval == 0 or self.iter == self.max_iters
+    def _hooks_may_change_data(self) -> bool:
+        """If none can, the workers read on across the end of an epoch, which on a small data set comes very often."""
+        hooks = [hook for hook in self.runner.hooks if type(hook) not in _LEAVE_DATA_ALONE]
+        return any('before_train_epoch' in hook.get_triggered_stages() for hook in hooks)
+
+    def _start_loading(self, end: int) -> None:
+        self.batches.steps = range(self.iter, end)
+        previous, self._iterator = self._iterator, iter(self.dataloader)
+        if previous is not self._iterator:
+            stop_workers(previous)
+        # PyTorch would report a lost worker from this signal, in the middle of a step. The loader notices by itself.
+        if self.dataloader.num_workers and hasattr(signal, 'SIGCHLD') and _handles_signals():
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def _next_batches(self) -> list[Any]:
+        """The batches of the next step. If any process cannot get them, all save and stop."""
+        batches, failure = [], None
+        try:
+            with plain_worker_errors():
+                batches = list(islice(self._iterator, self.batches.accumulation))
+        except Exception as error:
+            failure = error
+        failed = torch.tensor(int(failure is not None))
+        all_reduce(failed, 'max')
+        if not failed:
+            return batches
+        if self.iter and self.can_save:
+            self.runner.call_hook('before_stop')
+            logger.info(f'Saved at step {self.iter}. Put the cause right, then add --resume to the command to go on.')
+        raise failure or UserError('Another process could not load its images.')
+
+    def _obey_signals(self) -> None:
+        # The processes must agree, and their signals need not.
+        number = torch.tensor(max(self._signals, default=0))
+        all_reduce(number, 'max')
+        if number and self.can_save:
+            self.runner.call_hook('before_stop')
+            raise Stopped(int(number), f'Saved at step {self.iter}. Add --resume to the command to go on.')
+
+    def _is_time_to_validate(self) -> bool:
+        if self.iter == self.max_iters or self.stop_training:
+            return True
+        now, rest = divmod(self.iter, self.steps_per_epoch if self.by_epoch else 1)
+        self.val_interval = self._intervals[bisect(self._milestones, now + 1) - 1]
+        return not rest and now >= self.val_begin and now % self.val_interval == 0
 
     def _validate(self) -> None:
-        # Every process must evaluate the statistics that the first one saves.
-        for buffer in self.runner.model.buffers():
-            broadcast(buffer)
-        evaluation = self.runner.val_loop.run()
-        scores = self.scores = evaluation.scores
-        self.progress.add_evaluation(self.iter, {name: scores.metrics[name] for name in scores.headline})
-        waited = self.history.evaluations_since_best()
-        logger.info(
-            f'step {self.iter}: {headline(scores)}' + ('' if waited else f'  (best so far: {checkpoints.BEST})')
-        )
-        if is_main_process():
-            if not waited:
-                self._save(checkpoints.BEST)
-            write_json(self.work_dir / 'history.json', asdict(self.history), indent=None)
-            write_outputs(self.work_dir, evaluation, self.history, self.job.settings | {'step': self.iter})
-        if 0 < (self.runner.cfg.get('patience') or 0) <= waited and self.iter < self.max_iters:
-            logger.info(f'Stopping early: {waited} evaluations in a row brought no improvement.')
-            self.stop_training = True
+        if self.runner.val_loop is not None:
+            seed_everything(*seeds(self.batches.seed, VALIDATION))
+            self.runner.val_loop.run()
+        self.validation_due = False
 
-    def _save_last(self, validation_due: bool) -> None:
-        weights = [tensor for tensor in self.stepper.module.state_dict().values() if tensor.is_floating_point()]
-        if self.stepper.failures > 1 or not torch.nn.utils.get_total_norm(weights).isfinite():
-            raise self._diverged()
-        if is_main_process():
-            training = {
-                'step': self.iter,
-                'validation_due': validation_due,
-                'images': self.job.plan.images,
-                'optimizer': self.runner.optim_wrapper.optimizer.state_dict()['state'],
-                'scaler': self.stepper.scaler.state_dict(),
-                'history': asdict(self.history),
-                'options': self.job.options,
-            }
-            self._save(checkpoints.LAST, training=training)
 
-    def _save(self, name: str, **more: Any) -> None:
-        content = {'state_dict': dict(self.stepper.module.state_dict()), 'meta': self.job.meta | {'step': self.iter}}
-        self.runner.call_hook('before_save_checkpoint', checkpoint=content)
-        checkpoints.save(content | more, self.work_dir / name)
-
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        training, optimizer = checkpoint.content['training'], self.runner.optim_wrapper.optimizer
-        self.runner.call_hook('after_load_checkpoint', checkpoint=checkpoint.content)
-        load_weights(self.stepper.module, checkpoint, 'exact')
-        optimizer.load_state_dict(optimizer.state_dict() | {'state': training['optimizer']})
-        if training['scaler']:
-            self.stepper.scaler.load_state_dict(training['scaler'])
-        self.iter, self.history = training['step'], History(**training['history'])
-        # Replaying the schedule, where restoring it would not, also gives a lengthened run its proper rates.
-        for _ in range(self.iter):
-            for scheduler in self.runner.param_schedulers:
-                scheduler.step()
-        logger.info(f'Resumed at step {self.iter} of {self.max_iters}.')
-
-    def _diverged(self) -> UserError:
-        return UserError(
-            f'Training diverged at step {self.iter}: the loss or the weights are no longer finite. No checkpoint was '
-            'overwritten. Lower optim_wrapper.optimizer.lr, try --precision fp32, or check the images in the log.'
-        )
+def diverged(step: int) -> UserError:
+    return UserError(
+        f'Training diverged at step {step}: the loss or the weights are no longer finite. No checkpoint was '
+        'overwritten. Lower optim_wrapper.optimizer.lr, try --precision fp32, or check the images in the log.'
+    )
 
 
 @contextmanager
-def _deferred_stop_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM instead of obeying them. A second Ctrl-C is obeyed."""
-    received: list[int] = []
+def plain_worker_errors() -> Iterator[None]:
+    """Take a message for the user out of the traceback in which PyTorch brings it from a worker."""
+    try:
+        yield
+    except UserError as error:
+        if 'in DataLoader worker process' not in str(error):
+            raise
+        raise UserError(re.split(r'^swin_dense\.[\w.]+: ', str(error), flags=re.M)[-1].strip()) from None
+    except RuntimeError as error:
+        if not str(error).startswith('DataLoader worker'):
+            raise
+        raise UserError(
+            'A process that loads images was lost, most likely for lack of memory. Use fewer of them: --cfg-options '
+            'train_dataloader.num_workers=0'
+        ) from error
+
+
+def _is_large(batch: Any) -> bool:
+    images = batch.get('inputs') if isinstance(batch, dict) else None
+    return isinstance(images, list) and sum(x.numel() for x in images if torch.is_tensor(x)) >= _LARGE_BATCH_VALUES
+
+
+def _means(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """On the CPU, after one transfer, because each hook that logs a value would otherwise wait for the device."""
+    means = {name: torch.stack([part[name] for part in parts if name in part]).mean() for name in parts[0]}
+    device = next((value.device for value in means.values() if not value.is_cpu), None)
+    return dict(zip(means, torch.stack([x.to(device) for x in means.values()]).cpu(), strict=True)) if means else {}
+
+
+def _report_failure(step: int, batches: Sequence[Any], parts: list[dict[str, Tensor]]) -> None:
+    spoilt = [[name for name, value in part.items() if name != 'loss' and not value.isfinite()] for part in parts]
+    for batch, names in zip(batches, spoilt, strict=True):
+        if names or not any(spoilt):
+            paths = [getattr(sample, 'img_path', None) for sample in batch['data_samples']]
+            images = ', '.join(Path(path).name for path in paths if path) or 'this batch'
+            logger.warning(f'Skipped step {step + 1}: {", ".join(names) or "a gradient"} is not finite on {images}')
+
+
+def _handles_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def _deferred_stop_signals(received: list[int] | None) -> Iterator[None]:
+    """Collect SIGINT and SIGTERM instead of obeying them, or with None obey them again. A second Ctrl-C is obeyed."""
 
     def note(number: int, frame: Any) -> None:
+        if received is None and number == signal.SIGTERM:
+            raise Stopped(number, 'Stopped while validating. Add --resume to the command to go on.')
         # torchrun passes on a Ctrl-C that its workers have already had from the terminal.
-        if number == signal.SIGINT and number in received and not torch.distributed.is_initialized():
+        if received is None or (number == signal.SIGINT in received and not torch.distributed.is_initialized()):
             raise KeyboardInterrupt
         received.append(int(number))
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if _handles_signals() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""The progress bar, the log lines and the curves of training."""
+"""The progress bars, the log lines and the curves of training."""
 
 import time
 from pathlib import Path
@@ -6,66 +6,95 @@ from statistics import fmean
 from typing import Any
 
 from mmengine.dist import is_main_process
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 
-from swin_dense.engine.log import duration, logger, progress_bar
-from swin_dense.engine.outputs import History
-from swin_dense.errors import UserError
+from swin_dense.engine.log import duration, progress_bar
+from swin_dense.errors import UserError, logger
 
 _CURVE_POINTS = 500
 _LOG_LINES = 10
 _LONGEST_SILENCE = 300  # seconds
 
 
-class Progress:
-    def __init__(self, history: History, start: int, steps: int, tensorboard: Path | None) -> None:
-        self.history, self.start, self.steps = history, start, steps
-        self.writer = _tensorboard_writer(tensorboard, start) if tensorboard and is_main_process() else None
-        self.bar = progress_bar('training', steps, initial=start, unit='step')
+@HOOKS.register_module()
+class ProgressHook(Hook):
+    priority = 'BELOW_NORMAL'
+
+    def __init__(self) -> None:
         self.unplotted: list[dict[str, float]] = []
         self.unlogged: list[float] = []
-        self.seconds, self.last_line = 0.0, time.monotonic()
+        self.seconds = 0.0
 
-    def add_step(self, step: int, terms: dict[str, float], rate: float, seconds: float) -> None:
-        """`step` counts the steps that are done. `terms` is empty for one that was skipped."""
-        taken = step - self.start
+    def before_train(self, runner: Any) -> None:
+        self.start, self.last_line, self.last_step = runner.iter, time.monotonic(), time.monotonic()
+        self.bar = progress_bar('training', runner.max_iters, initial=runner.iter, unit='step')
+        runner.cleanup.callback(self.bar.close)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self.rate = runner.optim_wrapper.param_groups[-1]['lr']
+
+    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        step, steps, taken, now = runner.iter + 1, runner.max_iters, runner.iter + 1 - self.start, time.monotonic()
+        seconds, self.last_step = now - self.last_step, now
         # The first step pays for starting workers and choosing kernels, so the estimate drops it when it can.
         self.seconds = seconds if taken <= 2 else self.seconds + (seconds - self.seconds) / min(taken - 1, 200)
         self.bar.update()
-        if terms:
-            self.unplotted.append(terms)
-            self.unlogged.append(terms['loss'])
-            self.bar.set_postfix(loss=f'{terms["loss"]:.3f}', refresh=False)
-        if self.unplotted and (step % -(-self.steps // _CURVE_POINTS) == 0 or step == self.steps):
-            means = {name: fmean(terms[name] for terms in self.unplotted) for name in self.unplotted[0]}
-            self._add_point(self.history.training, step, {'lr': rate, **means})
+        if 'loss' in outputs and not getattr(runner.optim_wrapper, 'skipped', False):
+            self.unplotted.append({name: float(value) for name, value in outputs.items() if 'loss' in name})
+            self.unlogged.append(self.unplotted[-1]['loss'])
+            self.bar.set_postfix(loss=f'{self.unlogged[-1]:.3f}', refresh=False)
+        if self.unplotted and (step % -(-steps // _CURVE_POINTS) == 0 or step == steps):
+            means = {name: fmean(terms.get(name, 0) for terms in self.unplotted) for name in self.unplotted[0]}
+            runner.history.training.append({'step': step, 'lr': self.rate, **means})
             self.unplotted.clear()
-        due = taken == 3 or step % -(-self.steps // _LOG_LINES) == 0 or step == self.steps
-        if self.unlogged and (due or time.monotonic() - self.last_line > _LONGEST_SILENCE):
+        due = taken == 3 or step % -(-steps // _LOG_LINES) == 0 or step == steps
+        if self.unlogged and (due or now - self.last_line > _LONGEST_SILENCE):
             logger.info(
-                f'step {step}/{self.steps}  loss {fmean(self.unlogged):.3f}  lr {rate:.2e}  '
-                f'{self.seconds:.2f} s/step  about {duration(self.seconds * (self.steps - step))} left'
+                f'step {step}/{steps}  loss {fmean(self.unlogged):.3f}  lr {self.rate:.2e}  '
+                f'{self.seconds:.2f} s/step  about {duration(self.seconds * (steps - step))} left'
             )
             self.unlogged.clear()
-            self.last_line = time.monotonic()
+            self.last_line = now
 
-    def add_evaluation(self, step: int, scores: dict[str, float | None]) -> None:
-        self._add_point(self.history.evaluations, step, scores)
+    def before_val(self, runner: Any) -> None:
+        self.scoring = progress_bar('evaluating', len(runner.evaluation.dataloader))
+        runner.cleanup.callback(self.scoring.close)
 
-    def close(self) -> None:
-        self.bar.close()
+    def after_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        self.scoring.update()
+
+    def after_val(self, runner: Any) -> None:
+        self.scoring.close()
+        self.last_step = time.monotonic()
+
+    before_test, after_test_iter, after_test = before_val, after_val_iter, after_val
+
+
+@HOOKS.register_module()
+class CurvesToTensorBoardHook(Hook):
+    """`--tensorboard`: the report's curves, in a folder that a resumed run continues."""
+
+    priority = 'LOWEST'
+
+    def before_train(self, runner: Any) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UserError('--tensorboard needs TensorBoard: pip install tensorboard') from error
+        folder = Path(runner.work_dir, 'tensorboard')
+        self.writer = SummaryWriter(folder, purge_step=runner.iter + 1) if is_main_process() else None
         if self.writer:
-            self.writer.close()
+            runner.cleanup.callback(self.writer.close)
 
-    def _add_point(self, curve: list[dict[str, Any]], step: int, values: dict[str, Any]) -> None:
-        curve.append({'step': step, **values})
-        for name, value in values.items():
-            if self.writer and value is not None:
-                self.writer.add_scalar(name, value, step)
+    def after_step(self, runner: Any) -> None:
+        self._write(runner.history.training, runner.iter)
 
+    def after_val(self, runner: Any) -> None:
+        self._write(runner.history.evaluations, runner.iter)
 
-def _tensorboard_writer(folder: Path, start: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise UserError('--tensorboard needs TensorBoard: pip install tensorboard') from error
-    return SummaryWriter(folder, purge_step=start + 1)
+    def _write(self, curve: list[dict[str, Any]], step: int) -> None:
+        if self.writer and curve and curve[-1]['step'] == step:
+            for name, value in curve[-1].items():
+                if name != 'step' and value is not None:
+                    self.writer.add_scalar(name, value, step)

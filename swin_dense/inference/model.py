@@ -11,11 +11,11 @@ from mmengine.dataset import Compose, pseudo_collate
 from swin_dense.apis.build import build_trained_model, building
 from swin_dense.config.read import override, read_config
 from swin_dense.config.stored import prediction_settings
+from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
 from swin_dense.data.bands import Reader
 from swin_dense.engine.devices import choose_device, explain_memory_errors
 from swin_dense.inference.result import Result
-from swin_dense.tasks import task_of
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 from swin_dense.weights.zoo import MODELS
 

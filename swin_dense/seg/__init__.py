@@ -2,6 +2,6 @@
 
 from swin_dense import backbone
 from swin_dense.fast import seg as twins
-from swin_dense.seg import dataset, repairs
+from swin_dense.seg import dataset, metric, repairs
 
-__all__ = ['backbone', 'dataset', 'repairs', 'twins']
+__all__ = ['backbone', 'dataset', 'metric', 'repairs', 'twins']

@@ -2,16 +2,18 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from mmengine.registry import METRICS
 
-from swin_dense.data.spec import DatasetSpec, Sample
-from swin_dense.engine.task import Scores
+from swin_dense.data.spec import Sample
+from swin_dense.engine.metric import Metric, Scores
 from swin_dense.errors import UserError
-from swin_dense.inference.result import Result
 from swin_dense.report.content import Confusion
 from swin_dense.report.draw import draw_label_map
+from swin_dense.seg.task import to_result
 
 
 @dataclass
@@ -19,20 +21,33 @@ class Record:
     cells: np.ndarray  # the entries of the flattened confusion matrix that this image adds to
     counts: np.ndarray
     label_map: bytes  # compressed uint16, kept in case this image is among the worst
+    shape: tuple[int, ...]
+    truth: bytes | None  # likewise, where it cannot be read again from a folder
 
 
-class SemanticMetric:
-    def __init__(self, spec: DatasetSpec) -> None:
-        assert spec.label_mapping
-        self.classes, self.label_mapping = spec.classes, spec.label_mapping
+@METRICS.register_module()
+class SemanticMetric(Metric):
+    def take(self, index: int, prediction: Any) -> Record | None:
+        if 'pred_sem_seg' not in prediction:
+            return None
+        labels = to_result(prediction, self.classes).label_map
+        assert labels is not None
+        if hasattr(self.dataset, 'spec'):
+            return self.record(self._truth(self.sample(index)), labels)
+        if 'gt_sem_seg' not in prediction:
+            return None
+        truth = prediction.gt_sem_seg.data[0].cpu().numpy()
+        return replace(self.record(truth, labels), truth=_pack(truth))
 
-    def record(self, sample: Sample, result: Result) -> Record:
-        truth, prediction, count = self._truth(sample), result.label_map, len(self.classes)
-        assert prediction is not None and prediction.shape == truth.shape and prediction.max() < count
+    def record(self, truth: np.ndarray, prediction: np.ndarray) -> Record:
+        count = len(self.classes)
+        if prediction.shape != truth.shape:
+            raise UserError('The labels were resized with the image. In a test pipeline, load them after the resize.')
+        assert prediction.max() < count
         pairs = (np.minimum(truth, count).astype(np.int32) * count + prediction).ravel()
         counts = np.bincount(pairs)[: count * count]  # Ignored pixels fall in a row past the end.
         cells = np.flatnonzero(counts)
-        return Record(cells, counts[cells], zlib.compress(prediction.astype(np.uint16).tobytes(), 1))
+        return Record(cells, counts[cells], _pack(prediction), truth.shape, None)
 
     def score(self, samples: Sequence[Sample], records: Sequence[Record]) -> Scores:
         confusion = np.zeros((len(self.classes),) * 2, np.int64)
@@ -52,7 +67,7 @@ class SemanticMetric:
             for label, name in enumerate(self.classes)
         }
         numbers = {name: _number(value) for name, value in metrics.items()}
-        return Scores(numbers, ['mIoU'], per_class, confusion=Confusion(self.classes, confusion))
+        return Scores(numbers, per_class, confusion=Confusion(self.classes, confusion))
 
     def errors(self, sample: Sample, record: Record) -> tuple[float, str]:
         true, predicted = np.divmod(record.cells, len(self.classes))
@@ -60,13 +75,21 @@ class SemanticMetric:
         return share, f'{share:.0%} of the labelled pixels are wrong'
 
     def draw(self, sample: Sample, record: Record, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        truth = self._truth(sample)
-        prediction = np.frombuffer(zlib.decompress(record.label_map), np.uint16).reshape(truth.shape)
+        truth = _unpack(record.truth, record.shape) if record.truth else self._truth(sample)
+        prediction = _unpack(record.label_map, record.shape)
         return draw_label_map(image, truth, self.classes), draw_label_map(image, prediction, self.classes)
 
     def _truth(self, sample: Sample) -> np.ndarray:
         assert sample.mask_path
-        return self.label_mapping.read(sample.mask_path)
+        return self.dataset.spec.label_mapping.read(sample.mask_path)
+
+
+def _pack(labels: np.ndarray) -> bytes:
+    return zlib.compress(labels.astype(np.uint16).tobytes(), 1)
+
+
+def _unpack(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(packed), np.uint16).reshape(shape)
 
 
 def _number(value: np.floating) -> float | None:

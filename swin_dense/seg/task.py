@@ -13,11 +13,9 @@ from swin_dense.config.parts import class_parts, default_names, fit_class_weight
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.errors import UserError
-from swin_dense.fast.seg.segmentor import SemanticTTA
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.seg.export import segmenter_graph
-from swin_dense.seg.metric import SemanticMetric
 
 # The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
 _FIXED_CLASSES = ('backbone', 'train_cfg', 'STDCHead')
@@ -72,14 +70,6 @@ def check_batch(config: Config, batch_size: int, synchronised: bool) -> None:
             'batch of 2, saving memory with --cfg-options model.backbone.with_cp=True, or change to GroupNorm with '
             '--cfg-options model.decode_head.norm_cfg.type=GN model.decode_head.norm_cfg.num_groups=32'
         )
-
-
-def metric(config: Config, spec: DatasetSpec) -> SemanticMetric:
-    return SemanticMetric(spec)
-
-
-def with_tta(model: nn.Module) -> nn.Module:
-    return SemanticTTA(model)
 
 
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:

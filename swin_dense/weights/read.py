@@ -13,7 +13,7 @@ from swin_dense.errors import UserError
 from swin_dense.weights.sources import HUB_CONFIG, HUB_WEIGHTS, Source, resolve
 from swin_dense.weights.unpickle import unpickle
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

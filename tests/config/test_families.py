@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 from swin_dense import UserError
 from swin_dense.apis.build import build_model
 from swin_dense.apis.initialise import initialise
-from swin_dense.tasks import task_of
+from swin_dense.config.task import task_of
 from tests.helpers import randomise
 from tests.stock import narrowed, stock_config
 

@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 from swin_dense import Result
 from swin_dense.benchmark import scoring
 from swin_dense.data.discover import read_folder
-from swin_dense.data.spec import DatasetSpec, Instance, Sample
+from swin_dense.data.spec import Instance, Sample
 from swin_dense.det.metric import DetectionMetric
 from swin_dense.rle import to_rle
 
@@ -18,7 +18,7 @@ STATISTICS = 'mAP mAP_50 mAP_75 mAP_s mAP_m mAP_l AR@1 AR@10 AR@100 AR_s AR_m AR
 
 
 def metric(classes, with_masks, **options):
-    return DetectionMetric(DatasetSpec(Path(), 'instances', classes, {}), with_masks, **options)
+    return DetectionMetric(['bbox', 'segm'][: 1 + with_masks], classes=classes, **options)
 
 
 def corners(x, y, width, height):

@@ -119,7 +119,9 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
 
 def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tiny, tmp_path):
     """The file is never regenerated: it stands for the ones that users keep."""
-    from swin_dense.config.read import Config, write_config
+    from mmengine import Config
+
+    from swin_dense.config.write import write_config
 
     old = Path(shutil.copy(Path(__file__).with_name('format_1.pth'), tmp_path / 'last.pth'))
     content = read(old)

@@ -68,9 +68,9 @@ def test_early_stopping_and_tensorboard(tiny, tmp_path):
 def test_a_damaged_image_is_named_from_inside_a_worker(tiny, tmp_path, monkeypatch):
     from swin_dense.apis import train as module
 
-    data, plan = shutil.copytree(tiny['seg']['data'], tmp_path / 'data'), module.make_plan
+    data, plan = shutil.copytree(tiny['seg']['data'], tmp_path / 'data'), module.plan_length
     image = sorted(data.glob('images/training/*'))[0]
-    monkeypatch.setattr(module, 'make_plan', lambda *arguments: (image.write_bytes(b''), plan(*arguments))[1])
+    monkeypatch.setattr(module, 'plan_length', lambda *arguments: (image.write_bytes(b''), plan(*arguments))[1])
     with pytest.raises(UserError, match=image.name) as caught:
         train(
             tiny['seg']['config'], tmp_path / 'run', data=data, iters=5, cfg_options={'train_dataloader.num_workers': 1}

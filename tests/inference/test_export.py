@@ -17,12 +17,12 @@ import swin_dense
 from swin_dense.apis.build import build_model
 from swin_dense.apis.export import export
 from swin_dense.cli.main import main
+from swin_dense.config.task import task_of
 from swin_dense.det import export as det_export
 from swin_dense.errors import UserError
 from swin_dense.inference.export.operators import AdaptivePool
 from swin_dense.inference.export.runtime import Session
 from swin_dense.inference.export.write import probe_images
-from swin_dense.tasks import task_of
 from tests.helpers import randomise
 from tests.reduced import reduced_config
 

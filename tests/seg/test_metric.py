@@ -1,24 +1,14 @@
-from pathlib import Path
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from mmseg.evaluation import IoUMetric
 
-from swin_dense import Result
-from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.seg.metric import SemanticMetric
 
 
 def score(truths, predictions, count):
-    label_mapping = SimpleNamespace(read=lambda path: truths[int(path.name)])
-    metric = SemanticMetric(
-        DatasetSpec(Path(), 'semantic', list(map(str, range(count))), {}, label_mapping=label_mapping)
-    )
-    samples = [Sample(index, Path(), 0, 0, mask_path=Path(str(index))) for index in range(len(truths))]
-    results = [Result(class_names=[], label_map=prediction) for prediction in predictions]
-    return metric.score(samples, list(map(metric.record, samples, results)))
+    metric = SemanticMetric(classes=list(map(str, range(count))))
+    return metric.score([], list(map(metric.record, truths, predictions)))
 
 
 @pytest.mark.parametrize(('count', 'ignored', 'dtype'), [(6, 255, np.uint8), (300, 65535, np.uint16)])

@@ -1,0 +1,99 @@
+"""Which keys of a config take effect. Each of the others is a variable, which is dropped, or a mistake."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from swin_dense.errors import UserError, logger
+
+_LOADERS = ('train_dataloader', 'val_dataloader', 'test_dataloader')
+KEYS = frozenset(
+    {
+        # mmengine's
+        *('model', 'data_preprocessor', 'train_cfg', 'val_cfg', 'test_cfg', 'val_evaluator', 'test_evaluator'),
+        *(*_LOADERS, 'optim_wrapper', 'param_scheduler', 'auto_scale_lr', 'default_hooks', 'custom_hooks'),
+        *('work_dir', 'experiment_name', 'load_from', 'resume', 'randomness', 'default_scope', 'custom_imports'),
+        *('launcher', 'env_cfg', 'model_wrapper_cfg', 'find_unused_parameters', 'sync_bn', 'runner_type', 'compile'),
+        *('activation_checkpointing', 'efficient_conv_bn_eval', 'log_level', 'log_processor', 'visualizer'),
+        *('vis_backends', 'tta_model', 'tta_pipeline'),
+        # ours
+        *('data', 'fast', 'precision', 'patience', 'max_detections', 'tensorboard', 'checkpoint_minutes', 'tta'),
+    }
+)
+# The sections that no constructor checks.
+SECTIONS = {
+    'auto_scale_lr': {'enable', 'base_batch_size'},
+    'custom_imports': {'imports', 'allow_failed_imports'},
+    'env_cfg': {'cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'},
+    'randomness': {'seed', 'diff_rank_seed', 'deterministic'},
+    'tta': {'scales', 'flip'},
+}
+_CHOICES = {
+    'default_scope': ('mmdet', 'mmseg'),
+    'fast': (True, False),
+    'launcher': ('none', 'pytorch'),
+    'log_level': ('DEBUG', 'INFO', 'WARNING', 'ERROR', 'CRITICAL', 10, 20, 30, 40, 50),
+    'precision': ('fp32', 'bf16', 'fp16'),
+    'resume': (True, False),
+    'runner_type': ('Runner',),
+    'sync_bn': ('torch',),
+}
+# What earlier releases of mmdet and mmseg, and other toolkits, call our keys.
+_OTHER_NAMES = {
+    'checkpoint_config': 'default_hooks.checkpoint',
+    'evaluation': 'val_evaluator',
+    'hooks': 'custom_hooks',
+    'log_config': 'default_hooks.logger',
+    'lr_config': 'param_scheduler',
+    'optimizer_wrapper': 'optim_wrapper',
+    'resume_from': 'resume',
+}
+
+
+def without_variables(settings: dict[str, Any], texts: list[str], is_shipped: bool) -> dict[str, Any]:
+    """The keys that take effect. `texts` is the source of the config's bases, and last its own."""
+    own, everything = (re.sub(r'#.*', '', text) for text in (texts[-1], '\n'.join(texts)))
+
+    def is_read(name: str, text: str) -> bool:
+        return bool(re.search(rf'(?<![\w.\'"]){re.escape(name)}\b(?!\s*=[^=])|_base_\.{re.escape(name)}\b', text))
+
+    def is_set_in_vain(name: str) -> bool:
+        return not is_shipped and bool(re.search(rf'^{re.escape(name)}\s*=', own, re.M)) and not is_read(name, own)
+
+    kept = {key: value for key, value in settings.items() if key in KEYS}
+    if is_shipped and 'root' not in kept.get('data', {'root'}):  # a leftover of mmseg 0
+        del kept['data']
+    for name in [] if is_shipped else sorted(settings.keys() - KEYS):
+        meant = _OTHER_NAMES.get(name) or next(iter(get_close_matches(name.lower(), KEYS, n=1, cutoff=0.84)), None)
+        if meant and not is_read(name, everything) and name not in ('test_pipeline', 'val_pipeline'):
+            raise UserError(f'The config sets {name}, which has no effect. Did you mean {meant}? If not, rename it.')
+        if is_set_in_vain(name):
+            logger.warning(f'The config sets the variable {name} but never uses it. A base file cannot see it.')
+
+    model = kept.get('model')
+    if (preprocessor := kept.pop('data_preprocessor', None)) and isinstance(model, dict):
+        in_use = model.setdefault('data_preprocessor', preprocessor)
+        if is_set_in_vain('data_preprocessor') and in_use | preprocessor != in_use:
+            raise UserError('data_preprocessor has no effect beside model.data_preprocessor. Change that one.')
+    return kept
+
+
+def check_keys(config: Any) -> None:
+    """Refuse by name what would be ignored, and move `vis_backends` to where it takes effect."""
+    for key, choices in _CHOICES.items():
+        if config.get(key) is not None and config[key] not in choices:
+            raise UserError(f'Cannot use {key}={config[key]!r}. Choose from {", ".join(map(repr, choices[:5]))}.')
+    for key, known in SECTIONS.items():
+        section = config.get(key) or {}
+        if unknown := sorted(section.keys() - known) if isinstance(section, Mapping) else [section]:
+            raise UserError(f'{key} takes {", ".join(sorted(known))}, not {unknown[0]!r}.')
+    if 'sampler_seed' in (hooks := config.get('default_hooks') or {}) and hooks['sampler_seed'] is None:
+        raise UserError('default_hooks.sampler_seed cannot be removed. For one fixed order, set shuffle=False.')
+    # mmengine reads the back ends from the visualizer alone, which a base file has filled in before they are changed.
+    if backends := config.pop('vis_backends', None):
+        config.visualizer = config.get('visualizer') or {'type': 'Visualizer'}
+        present = list(config.visualizer.get('vis_backends') or [])
+        backends = [backends] if isinstance(backends, Mapping) else backends
+        known = {backend['type'] for backend in present} | ({'LocalVisBackend'} if present else set())
+        config.visualizer.vis_backends = present + [backend for backend in backends if backend['type'] not in known]

@@ -1,0 +1,145 @@
+"""What an evaluation leaves in the log and the work directory."""
+
+import heapq
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+from swin_dense.data.images import read_image
+from swin_dense.engine.log import number, table
+from swin_dense.engine.metric import Metric
+from swin_dense.errors import logger
+from swin_dense.files import write_atomically
+from swin_dense.report.content import Example, Report
+from swin_dense.report.html import write_report
+
+Metrics = dict[str, float | None]
+
+_WORST_IMAGES = 6
+# The first of these that an evaluator gives are the ones to quote. Their mean picks the best checkpoint.
+_HEADLINES = (('bbox_mAP', 'segm_mAP'), ('mIoU',), ('mDice',), ('mFscore',), ('mAP',), ('PQ',))
+
+
+@dataclass
+class History:
+    """The points of a run's curves. Each has its 'step'."""
+
+    training: list[dict[str, Any]] = field(default_factory=list)
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)  # all 'metrics', for schedulers that watch them
+
+    def evaluations_since_best(self) -> int:
+        means = [sum(value or 0 for key, value in point.items() if key != 'step') for point in self.evaluations]
+        return len(means) - 1 - means.index(max(means))
+
+
+def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
+    with write_atomically(path) as file:
+        file.write(json.dumps(content, indent=indent).encode())
+
+
+def plain_metrics(metrics: Mapping[str, Any], ours: Metric) -> Metrics:
+    """An evaluator's figures, as metrics.json has them. CocoMetric gives none at all where nothing was detected."""
+    plain: Metrics = {}
+    for name, value in (metrics or ours.scores.metrics).items():
+        value = value.item() if getattr(value, 'ndim', None) == 0 else value
+        if value is None or isinstance(value, Real):
+            absent = value is None or math.isnan(value) or (name.startswith('coco/') and value == -1)
+            plain[name.removeprefix('coco/')] = None if absent else value  # type: ignore[assignment]
+    return plain
+
+
+def headline(metrics: Metrics, ours: Metric) -> Metrics:
+    for source in (metrics, ours.scores.metrics):
+        for names in _HEADLINES:
+            if found := {name: value for name, value in source.items() if name.rpartition('/')[2] in names}:
+                return found
+    return dict(list(metrics.items())[:1])
+
+
+@HOOKS.register_module()
+class ReportHook(Hook):
+    """Writes metrics.json, per_class.json, history.json and report.html, and keeps the runner's `metrics`."""
+
+    priority = 'LOW'
+
+    def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
+        history, runner.metrics = runner.history, plain_metrics(metrics, runner.metric)
+        quoted = headline(runner.metrics, runner.metric)
+        history.evaluations.append({'step': runner.iter, **quoted})
+        if any(getattr(scheduler, 'need_val_args', False) for scheduler in runner.param_schedulers or []):
+            watched = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+            history.validations.append({'step': runner.iter, 'metrics': watched})
+        best = '' if history.evaluations_since_best() else '  (best so far: best.pth)'
+        logger.info(f'step {runner.iter}: {_in_words(quoted)}{best}')
+        self._write(runner, {'step': runner.iter})
+
+    def after_train(self, runner: Any) -> None:
+        if runner.val_loop is None:
+            self._write(runner, {'step': runner.iter})
+        else:
+            _log_details(runner.metrics, runner.metric)
+
+    def after_test_epoch(self, runner: Any, metrics: Any = None) -> None:
+        runner.metrics = plain_metrics(metrics, runner.metric)
+        logger.info(_in_words(headline(runner.metrics, runner.metric)))
+        _log_details(runner.metrics, runner.metric)
+        # In a run's own folder, the new report keeps that run's curves.
+        if (curves := Path(runner.work_dir, 'history.json')).exists():
+            runner.history = History(**json.loads(curves.read_bytes()))
+        self._write(runner, {})
+
+    def _write(self, runner: Any, settings: dict[str, object]) -> None:
+        if not is_main_process():
+            return
+        folder, history, metric = Path(runner.work_dir), runner.history, runner.metric or Metric()
+        if 'step' in settings:
+            write_json(folder / 'history.json', asdict(history), indent=None)
+        write_json(folder / 'metrics.json', runner.metrics)
+        write_json(folder / 'per_class.json', metric.scores.per_class)
+        report = Report(
+            title=runner.cfg.experiment_name,
+            settings=runner.job.shown | settings,
+            metrics=runner.metrics,
+            training=history.training,
+            evaluations=history.evaluations,
+            per_class=metric.scores.per_class,
+            precision_recall=metric.scores.precision_recall,
+            confusion=metric.scores.confusion,
+            worst=_worst_images(metric),
+        )
+        write_report(folder / 'report.html', report)
+
+
+def _in_words(metrics: Metrics) -> str:
+    return ', '.join(f'{name} {number(value)}' for name, value in metrics.items())
+
+
+def _log_details(metrics: Metrics, ours: Metric) -> None:
+    quoted = headline(metrics, ours)
+    rest = [(name, value) for name, value in metrics.items() if name not in quoted]
+    logger.info('\n'.join('  ' + _in_words(dict(rest[start : start + 6])) for start in range(0, len(rest), 6)))
+    # Counts are whole numbers. A class with any score, even 0, has its part in the means.
+    present = {name: row for name, row in ours.scores.per_class.items() if float in map(type, row.values())}
+    logger.info(table(present))
+    if absent := len(ours.scores.per_class) - len(present):
+        logger.info(f'  {absent} more classes do not occur in these images.')
+
+
+def _worst_images(metric: Metric) -> list[Example]:
+    judged = ((*metric.errors(*pair), *pair) for pair in zip(metric.samples, metric.records, strict=True))
+    examples = []
+    for _, words, sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0]):
+        if sample.path.is_file():  # Another data set's images may lie on a storage back end.
+            examples.append(
+                Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, read_image(sample.path)))
+            )
+    return examples
