@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--sheet', type=Path, metavar='FILE', help='the picture to write (work_dirs/check_data/DIR.jpg)'
     )
+    parser.add_argument(
+        '--compare-all', action='store_true', help='look for resized copies among all images, however large the set'
+    )
     add_data_options(parser)
 
 
@@ -58,9 +61,10 @@ def run(args: argparse.Namespace) -> int:
         # Damage inside a file shows only when it is decoded. A sheet that cannot be written is no fault of the data.
         sheet, file = None, getattr(error, 'file', None)
         spec.findings.append(Finding('error' if file else 'warning', str(file or spec.root), str(error)))
-    summary = summarise(spec) | {'sheet': str(sheet) if sheet else None}
+    summary = summarise(spec, args.compare_all)
+    summary['sheet'] = str(sheet) if sheet else None
     print(json.dumps(summary, indent=2) if args.json else _as_text(summary))
-    return int(any(finding.level == 'error' for finding in spec.findings))
+    return int(any(finding['level'] == 'error' for finding in summary['findings']))
 
 
 def _write_sheet(spec: 'DatasetSpec', path: Path | None) -> Path | None:
@@ -72,7 +76,8 @@ def _write_sheet(spec: 'DatasetSpec', path: Path | None) -> Path | None:
     from swin_dense.files import claim_output, write_output
     from swin_dense.report.draw import contact_sheet, is_contact_sheet
 
-    faulty = {finding.file for finding in spec.findings if finding.level == 'error'}
+    errors = [finding for finding in spec.findings if finding.level == 'error']
+    faulty = {str(spec.root / file) for error in errors for file in (error.file, *error.places)}
     pictures, captions = [], []
     sound = [sample.path for samples in spec.splits.values() for sample in samples if str(sample.path) not in faulty]
     reader = fit_reader(sound, SAMPLES_PER_SPLIT) if sound else None
@@ -124,13 +129,17 @@ def _as_text(summary: dict[str, Any]) -> str:
     lines = [summary['root'], f'Task: {summary["task"]} ({summary["layout"]} layout)']
     for name, split in splits.items():
         objects = f', {split["objects"]} objects' if 'objects' in split else ''
-        lines.append(f'{name.capitalize()}: {split["images"]} images{objects}')
+        lines += [f'{name.capitalize()}: {split["images"]} images{objects}', *_size_lines(split)]
     heading = f'Class ({unit})'
     width = max(map(len, [heading, *classes]))
-    lines += ['', f'{"Label":>5}  {heading:<{width}}' + ''.join(f'{name:>9}' for name in splits)]
+    shared = 'pixels' if summary['task'] == 'semantic' else 'objects'
+    amounts = splits['train'][f'{shared}_per_class']
+    total = sum(amounts.values()) or 1
+    names = ''.join(f'{name:>9}' for name in splits)
+    lines += ['', f'{"Label":>5}  {heading:<{width}}{names}   Share of training {shared}']
     for label, name in enumerate(classes):
         counts = ''.join(f'{split[f"{unit}_per_class"][name]:>9}' for split in splits.values())
-        lines.append(f'{label:>5}  {name:<{width}}{counts}')
+        lines.append(f'{label:>5}  {name:<{width}}{counts}{amounts[name] / total:>9.1%}')
     lines.append('')
     for finding in summary['findings']:
         lines += [f'{finding["level"]}: {finding["file"]}', textwrap.indent(finding['message'], '    ')]
@@ -139,3 +148,19 @@ def _as_text(summary: dict[str, Any]) -> str:
     errors = any(finding['level'] == 'error' for finding in summary['findings'])
     lines.append('The errors must be put right before training.' if errors else 'The data is ready for training.')
     return '\n'.join(lines)
+
+
+def _size_lines(split: dict[str, Any]) -> list[str]:
+    def span(values: dict[str, float]) -> str:
+        low, middle, high = (f'{values[key]:.0f}' for key in ('min', 'median', 'max'))
+        return low if low == high else f'{low} to {high} (median {middle})'
+
+    lines = []
+    if split['images']:
+        lines.append(
+            f'    Images: {span(split["image_sizes"]["width"])} wide, {span(split["image_sizes"]["height"])} high'
+        )
+    if (sizes := split.get('object_sizes')) and sizes['side']:
+        bands = ', '.join(f'{sizes[band]} {band}' for band in ('small', 'medium', 'large'))
+        lines.append(f'    Objects: {span(sizes["side"])} pixels across; {bands}')
+    return lines

@@ -7,7 +7,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     'task': dict(
         choices=['boxes', 'instances', 'semantic'], help='which labels to use, if the folder has several kinds'
     ),
-    'train_split': dict(metavar='NAME', help='train on the labels with NAME in their path'),
+    'train_split': dict(metavar='NAME', help='train on the labels with the word NAME in their path'),
     'val_split': dict(metavar='NAME', help='score on the labels with NAME in their path, such as "test", or on "all"'),
     'mask_zero': dict(choices=['class', 'ignore'], help='whether 0 (black) in a mask is a class or unlabelled'),
     'mask_255': dict(choices=['class', 'ignore'], help='whether 255 (white) in a mask is a class or unlabelled'),

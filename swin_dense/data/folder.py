@@ -1,23 +1,26 @@
-"""What every reader works with: the folder's files, the user's options, split names and the findings so far."""
+"""What every reader works with: the folder's files, the user's options and the findings so far."""
 
+import mmap
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
+from xml.etree import ElementTree
 
 from swin_dense.data.bands import odd_images
-from swin_dense.data.images import Header, ImageError, inspect_image, list_files
-from swin_dense.data.spec import Finding, Level
+from swin_dense.data.findings import Findings
+from swin_dense.data.images import Header, ImageError, inspect_image, is_image, list_files
+from swin_dense.data.names import has_word, named_split
 from swin_dense.errors import UserError
 
 MAX_ANNOTATION_BYTES = 4 * 2**30
-LISTED = 10  # findings of one kind that are given one by one
-SPLIT_WORD = re.compile(
-    r'(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))(?:annot|set)?(?![a-z])'
+# Pictures that labelling tools write beside their labels, which are neither photographs nor class masks.
+BY_PRODUCT = re.compile(
+    r'(^|/)(segmentationobject[a-z]*/|(segmentationclass|annotations)visuali[sz]ation/|task-\d+-annotation-\d+-by-)'
+    r'|_json/(img|label|label_viz)\.png$|_gt(fine|coarse)_(color|instance(train)?ids)\.png$'
 )
 Result = TypeVar('Result')
 
@@ -43,45 +46,38 @@ class Options:
                 raise UserError(f'The data option {name} is {getattr(self, name)!r}; use {" or ".join(allowed)}.')
 
 
-@dataclass
 class Folder:
-    root: Path
-    options: Options = Options()
-    splits: tuple[str, ...] = ('train', 'val')  # those asked for
-    _findings: list[Finding] = field(default_factory=list)
-    _counts: Counter[tuple[Level, str]] = field(default_factory=Counter)
+    """Files are named by their paths from the root, with forward slashes."""
+
+    def __init__(self, root: Path, options: Options | None = None, splits: Sequence[str] = ('train', 'val')) -> None:
+        self.root, self.options = root, options or Options()
+        self.splits = splits  # those asked for
+        self.findings = Findings(root)
+        self.report = self.findings.report
+        self.accounted: set[str] = set()  # images that are in no sample, for a reason that has been given
+        self.with_empty_objects: set[Path] = set()  # images whose labels had an object without extent
+        self.test_set_aside = False
 
     @cached_property
     def files(self) -> list[str]:
         return list_files(self.root)
 
-    def report(self, level: Level, file: str | Path, message: str, kind: str | None = None) -> None:
-        """Record a finding. Those that share a `kind`, a plural such as 'missing images', are counted after a few."""
-        if kind:
-            self._counts[level, kind] += 1
-        if not kind or self._counts[level, kind] <= LISTED:
-            self._findings.append(Finding(level, str(self.root / file), message))
+    @cached_property
+    def images(self) -> list[str]:
+        return [file for file in self.files if is_image(file) and not BY_PRODUCT.search(file.lower())]
 
-    def findings(self) -> list[Finding]:
-        """Everything reported, errors first."""
-        rest = [
-            Finding(level, str(self.root), f'{count - LISTED} more {kind} are not listed.')
-            for (level, kind), count in self._counts.items()
-            if count > LISTED
-        ]
-        return sorted(self._findings + rest, key=lambda finding: ('error', 'warning', 'note').index(finding.level))
+    def files_ending(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if file.lower().endswith(suffixes)]
 
     def split_of(self, path: str) -> str | None:
         """'train', 'val', 'test', or None where the relative path does not say. The user's choices come first."""
-        options = self.options
-        if options.val_split == 'all':
+        train, val, named = self.options.train_split, self.options.val_split, named_split(path)
+        if val and (val == 'all' or has_word(path, val)):
             return 'val'
-        for split, chosen in (('val', options.val_split), ('train', options.train_split)):
-            if chosen and chosen.lower() in path.lower():
-                return split
-        named = named_split(path)
-        passed_over = (named == 'train' and options.train_split) or (named == 'val' and options.val_split)
-        return 'test' if passed_over else named
+        # --train-split v2 does not ask to train on v2/val.
+        if train and has_word(path, train) and named in (None, 'train', named_split(train)):
+            return 'train'
+        return 'test' if (named == 'train' and train) or (named == 'val' and val) else named
 
     def choose_splits(self, present: Collection[str | None]) -> dict[str, str | None]:
         """Which of the folder's parts, as `split_of` names them, to read as 'train' and as 'val'."""
@@ -93,11 +89,25 @@ class Folder:
             parts['train'] = 'train' if 'train' in present else None
         if 'val' in present or not parts:
             parts['val'] = 'val' if 'val' in present else 'test'
-        if 'test' in present and 'val' not in parts:
+        self.test_set_aside = 'test' in present and 'test' not in parts.values()
+        if self.test_set_aside and 'train' in self.splits and not (self.options.train_split or self.options.val_split):
             self.report('note', '', 'the test split is not used. To score on it, pass --val-split test.')
         if 'val' in parts and 'train' not in self.splits:
             parts.pop('train', None)
         return parts
+
+    def report_unused(self, file: str, reason: str) -> None:
+        """Name a label file that is not read. The test split has a note of its own."""
+        if 'train' in self.splits and not (self.test_set_aside and self.split_of(file) == 'test'):
+            self.report('warning', file, f'{file} is not used: {reason}', f'unused label files ({reason[:-1]})')
+
+    def contains(self, file: str, *marks: bytes) -> bool:
+        """Tell one tool's file from another's without parsing it."""
+        try:
+            with open(self.root / file, 'rb') as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return all(data.find(mark) >= 0 for mark in marks)
+        except (OSError, ValueError):
+            return False
 
     def read_bytes(self, file: str | Path) -> bytes:
         path = self.root / file
@@ -113,6 +123,20 @@ class Folder:
             return self.read_bytes(file).decode('utf-8-sig')
         except UnicodeDecodeError as error:
             raise UserError(f'{self.root / file} is not UTF-8 text. Save it as UTF-8.') from error
+
+    def read_lines(self, file: str | Path) -> list[str]:
+        """The lines that are not blank, without the space around them."""
+        return list(filter(None, map(str.strip, self.read_text(file).splitlines())))
+
+    def read_xml(self, file: str) -> ElementTree.Element:
+        content = self.read_bytes(file)
+        # Entities can name other files, or expand without bound. Dropping the zeros shows them in UTF-16 too.
+        if b'<!ENTITY' in content.replace(b'\0', b''):
+            raise UserError(f'{self.root / file} declares XML entities, which no label file needs. Remove them.')
+        try:
+            return ElementTree.fromstring(content.lstrip())
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise UserError(f'{self.root / file} is cut short or is not UTF-8 XML ({error}). Save it again.') from error
 
     def read_each(self, read: Callable[[Path], Result], paths: Sequence[Path]) -> list[Result | None]:
         """Apply `read` to image files, on threads. A file that cannot be read is reported and gives None."""
@@ -135,15 +159,15 @@ class Folder:
         headers = self.read_each(inspect_image, paths)
         for path, problem in odd_images(paths, headers):
             self.report('error', path, problem, 'images with other bands')
-        turned = [path for path, header in zip(paths, headers, strict=True) if header and header.orientation != 1]
-        if turned:
-            message = f'turned upright by its EXIF tag ({len(turned)} such images). Labels must fit the upright image.'
-            self.report('note', turned[0], message)
+        for path, header in zip(paths, headers, strict=True):
+            if header and header.orientation != 1:
+                message = 'is turned upright by its EXIF tag. Labels must fit the upright image.'
+                self.report('note', path, message, 'turned images')
         return headers
 
     def check_size(self, path: Path, header: Header, size: tuple[int, int], source: str) -> bool:
         """Compare an image with the (width, height) that `source`, its annotation file or mask, has for it."""
-        if size == header[:2]:
+        if size == (header.width, header.height):
             return True
         remedy = 'Export images and labels again, at one size.'
         if header.orientation >= 5 and size == (header.height, header.width):
@@ -151,22 +175,3 @@ class Folder:
         message = f'the image is {header.width}x{header.height}, but {source} has {size[0]}x{size[1]}. {remedy}'
         self.report('error', path, message, 'images of another size than their labels')
         return False
-
-
-@lru_cache(maxsize=4096)
-def named_split(path: str) -> str | None:
-    """The split that a relative path names. The last mention counts, as in train_data/val."""
-    matches = list(SPLIT_WORD.finditer(path.lower()))
-    return matches[-1].lastgroup if matches else None
-
-
-def parent_of(file: str) -> str:
-    return file.rpartition('/')[0]
-
-
-def name_of(file: str) -> str:
-    return file.rpartition('/')[2]
-
-
-def stem_of(file: str) -> str:
-    return name_of(file).rsplit('.', 1)[0]

@@ -3,8 +3,9 @@
 A pixel's *value* is its index or grey level. A colour that is not grey has the value COLOUR + 0xRRGGBB.
 """
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from swin_dense.data.images import ImageError, is_deep_colour, open_image, orientation, upright
-from swin_dense.data.spec import ignore_index
+from swin_dense.data.spec import Sample, ignore_index
+from swin_dense.rle import Rle, decode_crop
 
 COLOUR = 1 << 24
 
@@ -22,13 +24,11 @@ class LabelMapping:
     labels: dict[int, int | None]  # by value; None is ignored
     num_classes: int
     palette_colours: bool = False  # a palette image is read by its colours, not its indices
+    blurred: bool = False  # each pixel is the nearer of 0 and 255
 
     def read(self, mask_path: str | Path) -> np.ndarray:
         """(H, W) labels, with `ignore_index(num_classes)` for ignored pixels."""
-        with open_image(mask_path) as image:
-            values = read_values(image, mask_path)
-            if self.palette_colours and image.mode == 'P':
-                values = palette_values(image).take(values)
+        values = self._values(mask_path)
         if values.dtype.itemsize <= 2:
             labels = self._table.take(values)
         else:
@@ -45,7 +45,14 @@ class LabelMapping:
         return replace(self, labels=moved, num_classes=num_classes)
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return LabelMapping, (self.labels, self.num_classes, self.palette_colours)  # without the cached table
+        return type(self), tuple(getattr(self, entry.name) for entry in fields(self))  # without the cached table
+
+    def _values(self, mask_path: str | Path) -> np.ndarray:
+        with open_image(mask_path) as image:
+            if self.blurred:
+                return (grey_levels(image) >= 128) * np.uint8(255)
+            values = read_values(image, mask_path)
+            return palette_values(image).take(values) if self.palette_colours and image.mode == 'P' else values
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -57,6 +64,40 @@ class LabelMapping:
     def _labels_of(self, values: list[int]) -> np.ndarray:
         labels = (self.labels[value] for value in values)
         return np.array([ignore_index(self.num_classes) if label is None else label for label in labels], np.int32)
+
+
+@dataclass(frozen=True)
+class PaintedMapping(LabelMapping):
+    """For shapes that a labelling tool has saved in place of masks. A sample's `mask_path` is its image's path."""
+
+    # By that path: the height, the width, and each shape's value and pixels from the bottom to the top.
+    layers: dict[str, tuple[int, int, list[tuple[int, Rle]]]] = field(default_factory=dict, repr=False)
+
+    def _values(self, mask_path: str | Path) -> np.ndarray:
+        height, width, layers = self.layers[str(mask_path)]
+        values = np.zeros((height, width), np.uint16)
+        for value, rle in layers:
+            pixels, x, y = decode_crop(rle)
+            values[y : y + pixels.shape[0], x : x + pixels.shape[1]][pixels] = value
+        return values
+
+    def __deepcopy__(self, memo: object) -> 'PaintedMapping':
+        return self  # it never changes, and mmengine copies all that goes with a sample
+
+
+def count_labels(sample: Sample, label_map: np.ndarray, num_classes: int) -> None:
+    """Note in the sample what its label map holds."""
+    counts = np.bincount(label_map.ravel(), minlength=num_classes)[:num_classes]
+    sample.mask_labels, sample.mask_pixels = tuple(np.flatnonzero(counts).tolist()), tuple(counts[counts > 0].tolist())
+    sample.mask_checksum = zlib.crc32(label_map.data)
+
+
+def grey_levels(image: Image.Image) -> np.ndarray:
+    """(H, W) brightness of an open mask, with transparent pixels black."""
+    grey = np.asarray(image.convert('L'))
+    if image.mode in ('RGBA', 'LA'):
+        grey = grey * (np.asarray(image.getchannel('A')) > 0)
+    return np.ascontiguousarray(upright(grey, orientation(image)))
 
 
 def read_values(image: Image.Image, path: str | Path) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Checking one object's box, mask and area, and deciding whether a set of objects has masks."""
+"""Checking and cleaning each object's box, mask and area, and deciding whether a set of objects has masks."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pycocotools import mask as coco_mask
 
 from swin_dense.data.folder import Folder
-from swin_dense.data.spec import Instance, Kind, Sample
+from swin_dense.data.spec import Instance, Kind, Level, Sample
 from swin_dense.errors import UserError
 from swin_dense.rle import covers, to_rle
 
@@ -14,10 +14,67 @@ Box = tuple[float, float, float, float]
 Mask = list[list[float]] | dict[str, Any]
 # Published ground truth overshoots the edge by rounding. Clipping that would change published scores.
 EDGE_TOLERANCE = 1.0
+MAX_COORDINATE = 1e6  # pycocotools allocates memory in proportion to a polygon's perimeter
+NOWHERE: Box = (0, 0, 0, 0)
 
 
 class BadObject(ValueError):
     """An object that cannot be understood. The text continues a sentence that names it."""
+
+
+class ObjectCleaner:
+    """Every object of every format passes through `add`."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._seen: set[int] = set()
+
+    def add(self, file: str | Path, at: str, sample: Sample, item: Instance) -> None:
+        """Give the sample an object from the place `at` in `file`. An area of 0 is worked out here."""
+
+        def report(message: str, kind: str, level: Level = 'warning') -> None:
+            self.folder.report(level, file, f'({sample.path.name}) {message}', kind, at)
+
+        if is_empty(item.box) and item.segmentation:
+            item.box, item.area = bounds(item.segmentation), 0
+            if not is_empty(item.box):
+                report('has no usable box, so its outline gives it one.', 'boxes from outlines', 'note')
+        if is_empty(item.box):
+            self.folder.with_empty_objects.add(sample.path)
+            return report('has no width or no height, and is left out.', 'empty objects')
+        x1, y1, x2, y2 = item.box
+        width, height, slack = sample.width, sample.height, EDGE_TOLERANCE
+        if x1 < -slack or y1 < -slack or x2 > width + slack or y2 > height + slack:
+            where = f'runs from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) in {width}x{height}'
+            if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
+                return report(f'{where}, outside the image, and is left out.', 'objects outside their image')
+            report(f'{where}, past the edge, and is clipped.', 'clipped boxes')
+            item.box = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
+            if not item.segmentation:
+                item.area = 0
+        key = hash((id(sample), item.label, item.box))
+        if key in self._seen and any(_same(item, other) for other in sample.instances):
+            return report('repeats an earlier object exactly, and counts once.', 'repeated objects')
+        self._seen.add(key)
+        if item.area <= 0:
+            item.area = measure(item, sample)
+        sample.instances.append(item)
+
+    def refuse(self, file: str | Path, at: str, error: BadObject) -> None:
+        self.folder.report('error', file, f'{error}.', 'bad objects', at)
+
+
+def report_not_finite(folder: Folder, file: str | Path, at: str) -> None:
+    message = 'has NaN, infinity or null for a coordinate, so that box or outline is left out.'
+    folder.report('warning', file, message, 'objects with such numbers', at)
+
+
+def is_empty(box: Box) -> bool:
+    return box[2] <= box[0] or box[3] <= box[1]
+
+
+def _same(a: Instance, b: Instance) -> bool:
+    return a.box == b.box and (a.label, a.crowd, a.segmentation) == (b.label, b.crowd, b.segmentation)
 
 
 def clean_polygons(polygons: list[Any], box: Box | None) -> list[list[float]]:
@@ -62,26 +119,6 @@ def measure(item: Instance, sample: Sample) -> float:
         return float(coco_mask.area(to_rle(item.segmentation, sample.height, sample.width)))
     x1, y1, x2, y2 = item.box
     return (x2 - x1) * (y2 - y1)
-
-
-def add_object(folder: Folder, file: str | Path, sample: Sample, item: Instance) -> None:
-    """Give the sample an object, clipped to the image. An area of 0 is worked out here."""
-    x1, y1, x2, y2 = item.box
-    width, height, slack = sample.width, sample.height, EDGE_TOLERANCE
-    if x1 < -slack or y1 < -slack or x2 > width + slack or y2 > height + slack:
-        where = f'the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) in {sample.path.name} ({width}x{height})'
-        if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
-            folder.report('warning', file, f'{where} is outside the image, and left out.', 'boxes outside their image')
-            return
-        folder.report('warning', file, f'{where} passes the edge, and is clipped.', 'clipped boxes')
-        item.box = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
-        if not item.segmentation:
-            item.area = 0
-    elif x1 == x2 or y1 == y2:
-        folder.report('warning', file, f'a box in {sample.path.name} has no width or no height.', 'empty boxes')
-    if item.area <= 0:
-        item.area = measure(item, sample)
-    sample.instances.append(item)
 
 
 def settle_task(folder: Folder, splits: dict[str, list[Sample]]) -> Kind:

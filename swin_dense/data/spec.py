@@ -46,6 +46,7 @@ class Sample:
     instances: list[Instance] = field(default_factory=list)
     mask_path: Path | None = None  # the label map; for detection, the COCO-Stuff map if there is one
     mask_labels: tuple[int, ...] = ()  # the labels that occur in a semantic mask
+    mask_pixels: tuple[int, ...] = ()  # how many pixels each of them has
     mask_checksum: int = 0  # of a semantic mask's values
 
 
@@ -56,6 +57,7 @@ class Finding:
     level: Level
     file: str
     message: str
+    places: tuple[str, ...] = ()  # where it stands for several of one kind: each one's file and line
 
     def __str__(self) -> str:
         return f'{self.file}: {self.message}'
@@ -69,9 +71,10 @@ class DatasetSpec:
     splits: dict[str, list[Sample]]  # 'train' and 'val'
     category_ids: list[int] = field(default_factory=list)  # each label's id in the validation annotations
     findings: list[Finding] = field(default_factory=list)
-    layout: str = ''  # 'COCO', 'YOLO' or 'masks'
+    layout: str = ''  # the name of its entry in formats.FORMATS
     made_split: bool = False  # the folder has no validation split, so 'val' was drawn from its images
     label_mapping: 'LabelMapping | None' = None  # reads Sample.mask_path when the task is semantic
+    copies: set[Path] = field(default_factory=set)  # validation images found to repeat training images
 
     @property
     def held_out(self) -> list[str] | None:

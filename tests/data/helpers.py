@@ -17,7 +17,9 @@ COLOURS = np.array([[200, 0, 0], [0, 90, 30], [128, 128, 128]], np.uint8)
 def save(path, pixels=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     if pixels is None:
-        pixels = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8)
+        pixels = np.random.default_rng(list('/'.join(path.parts[-3:]).encode())).integers(
+            0, 256, (HEIGHT, WIDTH, 3), np.uint8
+        )
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
     return path
 

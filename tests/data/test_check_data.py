@@ -51,3 +51,16 @@ def test_nothing_is_written_into_the_data(tmp_path, check, monkeypatch):
     with pytest.raises(UserError, match='inside the data folder'):
         check('.', '--sheet', 'sheet.jpg')
     assert sorted(root.rglob('*')) == before
+
+
+def test_the_sheet_never_replaces_a_file_of_the_user(tmp_path, check):
+    write_coco(tmp_path / 'pets')
+    assert check('pets', '--sheet', 'ours.jpg')[0] == check('pets', '--sheet', 'ours.jpg')[0] == 0
+    (tmp_path / 'ours.jpg').write_text('now theirs')
+    with pytest.raises(UserError, match=r'ours\.jpg'):
+        check('pets', '--sheet', 'ours.jpg')
+
+
+def test_the_text_gives_sizes_and_shares(tmp_path, check):
+    output = check(write_coco(tmp_path / 'pets'))[1]
+    assert 'Images: 64 wide, 48 high' in output and '9 small' in output and output.count('33.3%') == 3

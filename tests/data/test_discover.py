@@ -120,3 +120,25 @@ def test_digests_follow_labels_and_images_but_not_the_location(tmp_path):
     assert changed(root) == [False, False, False, True]
     (root / 'images/train/0.jpg').unlink()
     assert changed(root) == [True] * 2 + [False, True]
+
+
+def test_cleaning_does_not_change_a_made_split(tmp_path):
+    def empty_boxes(content, split):
+        content['annotations'].append({'id': 99, 'image_id': 4, 'category_id': 1, 'bbox': [5, 5, 0, size]})
+        content['annotations'][-1]['bbox'][2] = size
+
+    held_out = []
+    for size in (0, 5):
+        root = write_coco(tmp_path / str(size), empty_boxes, file='result.json', images='pictures', splits=['train'])
+        held_out.append(read_folder(root).held_out)
+    assert held_out[0] == held_out[1]
+
+
+@pytest.mark.parametrize(
+    ('name', 'layout', 'classes', 'sizes'),
+    [('bccd', 'Pascal VOC', 3, [205, 87]), ('facade', 'COCO', 10, [306, 108]), ('dubai', 'masks', 5, [56, 16])],
+)
+def test_public_sets_open_as_published(shared, name, layout, classes, sizes):
+    spec = read_folder(shared / 'data' / name)
+    spec.raise_on_errors()
+    assert (spec.layout, len(spec.classes), list(map(len, spec.splits.values()))) == (layout, classes, sizes)

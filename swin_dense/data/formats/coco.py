@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from swin_dense.data import objects
-from swin_dense.data.folder import Folder, name_of, named_split
-from swin_dense.data.formats.coco_file import Annotation, CocoFile, Id, Rle, may_be_coco, parse, plain_id
-from swin_dense.data.locate import locate_images
+from swin_dense.data.folder import Folder
+from swin_dense.data.formats.coco_file import Annotation, CocoFile, Id, Rle, parse, plain_id
+from swin_dense.data.locate import ImageFinder
+from swin_dense.data.names import name_of, named_split, stem_of
 from swin_dense.data.objects import BadObject, Box
 from swin_dense.data.spec import DatasetSpec, Instance, Sample, fill_ids, quoted
 from swin_dense.errors import UserError
@@ -16,40 +17,52 @@ from swin_dense.errors import UserError
 _OTHER_TASKS = ('captions_', 'person_keypoints_', 'stuff_', 'panoptic_', 'image_info_')
 
 
-def find_annotations(folder: Folder) -> list[str]:
+def find(folder: Folder) -> list[str]:
     """The COCO files. A damaged file with a likely name counts, so that reading it reports it."""
+    files = [file for file in folder.files_ending('.json') if not name_of(file).startswith(_OTHER_TASKS)]
+    stems = set(map(stem_of, folder.images)) if files else set()
 
     def counts(file: str) -> bool:
-        likely = bool(re.search('annot|coco|label|result|train|val|test', name_of(file).lower()))
-        return name_of(file).startswith('instances_') or may_be_coco(folder.root / file, if_damaged=likely)
+        if name_of(file).startswith('instances_') or folder.contains(file, b'"images"', b'"file_name"'):
+            return True
+        likely = stem_of(file) not in stems and re.search(
+            'annot|coco|label|result|train|val|test', stem_of(file).lower()
+        )
+        return bool(likely) and _is_cut(folder.root / file) and not folder.contains(file, b'"original_width"')
 
-    files = [file for file in folder.files if file.lower().endswith('.json')]
-    return [file for file in files if not name_of(file).startswith(_OTHER_TASKS) and counts(file)]
+    return list(filter(counts, files))
 
 
-def read_coco(folder: Folder, files: list[str]) -> DatasetSpec:
+def _is_cut(path: Path) -> bool:
+    try:
+        with path.open('rb') as file:
+            file.seek(max(0, path.stat().st_size - 256))
+            return file.read().rstrip()[-1:] not in (b'}', b']')
+    except OSError:
+        return True
+
+
+def read(folder: Folder, files: list[str]) -> DatasetSpec:
+    finder = ImageFinder(folder)
     classes: list[str] = []
-    splits = {}
-    for split, file in _choose_files(folder, files).items():
-        content = parse(folder, file)
-        names = _category_names(folder, file, content)
-        used = {names.get(plain_id(record.category_id)) for record in content.annotations}
-        new = [name for name in dict.fromkeys(names.values()) if name not in classes]
-        if classes:
-            new = [name for name in new if name in used]
-            if new:
-                message = f'has objects of {quoted(new)}, but the training classes are {quoted(classes)}.'
-                folder.report('error', file, f'{message} Spell the names alike, or list them in both files.')
-        classes += new
-        position = {name: label for label, name in enumerate(classes)}
-        samples = _read_samples(folder, file, content)
-        labels = {key: position[name] for key, name in names.items() if name in position}
-        _read_objects(folder, file, content, samples, labels)
-        splits[split] = [sample for sample in samples.values() if sample]
+    ids: dict[str, Id | None] = {}
+    splits: dict[str, list[Sample]] = {}
+    for split, chosen in _choose_files(folder, files).items():
+        parts = []
+        for file in chosen:
+            content = parse(folder, file)
+            names = _category_names(folder, file, content)
+            classes += _new_classes(folder, file, content, names, classes, after_training=bool(splits))
+            position = {name: label for label, name in enumerate(classes)}
+            samples = _read_samples(finder, file, content)
+            labels = {key: position[name] for key, name in names.items() if name in position}
+            _read_objects(folder, file, content, samples, labels)
+            parts.append([sample for sample in samples.values() if sample])
+            ids = {name: key for key, name in reversed(names.items())}  # the last file is the validation file
+        splits[split] = _join(folder, split, chosen, parts)
         _attach_stuff_maps(folder, splits[split])
-    ids = {name: key for key, name in reversed(names.items())}  # of the last file, which is the validation file
     task = objects.settle_task(folder, splits)
-    return DatasetSpec(folder.root, task, classes, splits, fill_ids([ids.get(name) for name in classes]), layout='COCO')
+    return DatasetSpec(folder.root, task, classes, splits, fill_ids([ids.get(name) for name in classes]))
 
 
 def read_image_list(file: str | Path, image_folder: str | Path) -> DatasetSpec:
@@ -57,28 +70,58 @@ def read_image_list(file: str | Path, image_folder: str | Path) -> DatasetSpec:
     file, folder = Path(file).absolute(), Folder(Path(image_folder).absolute())
     content = parse(folder, file)
     ids = {name: key for key, name in _category_names(folder, str(file), content).items()}
-    samples = [sample for sample in _read_samples(folder, str(file), content).values() if sample]
-    category_ids = fill_ids(list(ids.values()))
-    return DatasetSpec(folder.root, 'boxes', list(ids), {'val': samples}, category_ids, folder.findings(), 'COCO')
+    samples = [sample for sample in _read_samples(ImageFinder(folder), str(file), content).values() if sample]
+    category_ids, findings = fill_ids(list(ids.values())), folder.findings.as_list()
+    return DatasetSpec(folder.root, 'boxes', list(ids), {'val': samples}, category_ids, findings, 'COCO')
 
 
-def _choose_files(folder: Folder, files: list[str]) -> dict[str, str]:
+def _choose_files(folder: Folder, files: list[str]) -> dict[str, list[str]]:
+    """Several files make one split if the user's word names them all, or if they are exports laid side by side."""
     parts = defaultdict(list)
     for file in files:
         parts[folder.split_of(file)].append(file)
     chosen = {}
     for split, part in folder.choose_splits(parts).items():
         candidates = [file for file in parts[part] if name_of(file).startswith('instances_')] or parts[part]
-        if len(candidates) > 1:
+        shapes = {(name_of(file), *filter(named_split, file.split('/'))) for file in candidates}
+        if len(shapes) > 1 and not getattr(folder.options, f'{split}_split'):
             raise UserError(
                 f'{folder.root} has several annotation files for the {split} split: {quoted(candidates)}. '
-                f'Choose one with --{split}-split {candidates[0]}'
+                f'Choose one with --{split}-split {candidates[0]}, or several with a word that their paths share.'
             )
-        chosen[split] = candidates[0]
-    for file in files:
-        if file not in chosen.values() and named_split(file) is None and 'train' in chosen:
-            folder.report('note', file, 'is not used. --train-split and --val-split choose the files.', 'unused files')
+        chosen[split] = candidates
+    for file in sorted(set(files).difference(*chosen.values())):
+        folder.report_unused(file, '--train-split and --val-split choose the files.')
     return chosen
+
+
+def _join(folder: Folder, split: str, files: list[str], parts: list[list[Sample]]) -> list[Sample]:
+    if len(parts) == 1:
+        return parts[0]
+    sources: dict[Path, str] = {}
+    for file, part in zip(files, parts, strict=True):
+        for sample in part:
+            if (other := sources.setdefault(sample.path, file)) != file:
+                message = f'and {other} both label {sample.path}. Choose one with --{split}-split {file}'
+                folder.report('error', file, message, 'images with two sets of labels')
+    samples = [sample for part in parts for sample in part]
+    if len({sample.id for sample in samples}) < len(samples):
+        for number, sample in enumerate(samples, 1):
+            sample.id = number
+    folder.report('note', '', f'the {split} split joins {quoted(files)}.')
+    return samples
+
+
+def _new_classes(
+    folder: Folder, file: str, content: CocoFile, names: dict[Id | None, str], classes: list[str], after_training: bool
+) -> list[str]:
+    new = [name for name in dict.fromkeys(names.values()) if name not in classes]
+    if new and classes and after_training:
+        used = {names.get(plain_id(record.category_id)) for record in content.annotations}
+        if new := [name for name in new if name in used]:
+            message = f'has objects of {quoted(new)}, but the training classes are {quoted(classes)}.'
+            folder.report('error', file, f'{message} Spell the names alike, or list them in both files.')
+    return new
 
 
 def _category_names(folder: Folder, file: str, content: CocoFile) -> dict[Id | None, str]:
@@ -95,13 +138,13 @@ def _category_names(folder: Folder, file: str, content: CocoFile) -> dict[Id | N
     return dict(sorted(names.items(), key=lambda pair: pair[0] if isinstance(pair[0], int) else math.inf))
 
 
-def _read_samples(folder: Folder, file: str, content: CocoFile) -> dict[Id | None, Sample | None]:
+def _read_samples(finder: ImageFinder, file: str, content: CocoFile) -> dict[Id | None, Sample | None]:
     """Samples by the file's image id; None for an image that has been reported as unusable."""
-    keys = [plain_id(entry.id) for entry in content.images]
-    paths = locate_images(folder, file, [entry.file_name for entry in content.images])
+    folder, keys = finder.folder, [plain_id(entry.id) for entry in content.images]
+    paths = finder.locate(file, [entry.file_name for entry in content.images])
     headers = iter(folder.inspect_images([path for path in paths if path]))
     samples: dict[Id | None, Sample | None] = {}
-    names: dict[str, str] = {}
+    seen: set[str] = set()
     for key, number, entry, path in zip(keys, fill_ids(keys), content.images, paths, strict=True):
         header = next(headers) if path else None
         if key in samples:
@@ -113,12 +156,9 @@ def _read_samples(folder: Folder, file: str, content: CocoFile) -> dict[Id | Non
         samples[key] = None
         if not (path and header):
             continue
-        if (other := names.get(str(path))) == entry.file_name:
-            folder.report('warning', file, f'{other} is listed under several ids.', 'repeated images')
-        elif other:
-            message = f'both {other} and {entry.file_name} lead to {path}. Add the one that is missing.'
-            folder.report('error', file, message, 'missing images')
-        names[str(path)] = entry.file_name
+        if str(path) in seen:
+            folder.report('warning', file, 'is listed under several ids.', 'repeated images', entry.file_name)
+        seen.add(str(path))
         size = (entry.width or header.width, entry.height or header.height)
         if folder.check_size(path, header, size, file):
             samples[key] = Sample(number, path, *size)
@@ -128,29 +168,31 @@ def _read_samples(folder: Folder, file: str, content: CocoFile) -> dict[Id | Non
 def _read_objects(
     folder: Folder, file: str, content: CocoFile, samples: dict[Id | None, Sample | None], labels: dict[Id | None, int]
 ) -> None:
+    cleaner = objects.ObjectCleaner(folder)
     unlabelled: Counter[Id | None] = Counter()
-    wrong_areas = 0
     for record in content.annotations:
-        category, image = plain_id(record.category_id), plain_id(record.image_id)
-        if category not in labels:
+        category, image, at = plain_id(record.category_id), plain_id(record.image_id), f'annotation {record.id}'
+        if category not in labels and (record.segmentation or any(record.bbox or ())):
             unlabelled[category] += 1
         elif image not in samples:
-            message = f'annotation {record.id} is left out: its image_id {image!r} is not among the images.'
-            folder.report('warning', file, message, 'objects without an image')
+            message = f'is left out: its image_id {image!r} is not among the images.'
+            folder.report('warning', file, message, 'objects without an image', at)
         elif sample := samples[image]:
             try:
-                item = _read_object(record, sample, labels[category])
+                item = _read_object(record, sample, labels.get(category, -1))
             except BadObject as error:
-                folder.report('error', file, f'annotation {record.id} of {sample.path.name} {error}.', 'bad objects')
+                cleaner.refuse(file, f'{at} of {sample.path.name}', error)
                 continue
-            wrong_areas += item.area != (record.area or 0)
-            objects.add_object(folder, file, sample, item)
+            if record.area and not item.area and not objects.is_empty(item.box):
+                folder.report('note', file, 'has an area larger than its box, which is worked out anew.', 'areas', at)
+            if record.iscrowd and not item.crowd:
+                message = "is one of CVAT's brush masks, and counts as an object in spite of its iscrowd."
+                folder.report('note', file, message, 'brush masks', at)
+            cleaner.add(file, at, sample, item)
     for category, count in unlabelled.items():
         problem = 'no category' if category is None else f'category_id {category!r}, which is not in "categories"'
         message = f'{count} objects have {problem}, so their class is unknown. Label them and export again.'
         folder.report('error', file, message, 'unknown categories')
-    if wrong_areas:
-        folder.report('note', file, f'{wrong_areas} areas are larger than their boxes, and are worked out anew.')
     _check_box_form(folder, file, content, samples)
 
 
@@ -161,14 +203,23 @@ def _read_object(record: Annotation, sample: Sample, label: int) -> Instance:
         mask = objects.clean_rle(record.segmentation.size, record.segmentation.counts, sample)
     elif record.segmentation:
         mask = objects.clean_polygons(record.segmentation, box)
-    if box is None:
-        if not mask:
-            raise BadObject('has neither a bbox nor a segmentation')
-        box = objects.bounds(mask)
+    brush = _is_brush_mask(record)
+    if box is None or brush:
+        box = objects.bounds(mask) if mask else objects.NOWHERE
     area = record.area or 0
     if area > 1.5 * (box[2] - box[0] + 1) * (box[3] - box[1] + 1):  # some converters write the image's area
         area = 0
-    return Instance(label, box, area, bool(record.iscrowd), mask or None)
+    return Instance(label, box, area, bool(record.iscrowd) and not brush, mask or None)
+
+
+def _is_brush_mask(record: Annotation) -> bool:
+    """CVAT sets iscrowd on whatever it stores as RLE. Its mark is the attribute "occluded", which COCO lacks."""
+    attributes = record.attributes
+    if not (record.iscrowd and isinstance(record.segmentation, Rle) and isinstance(attributes, dict)):
+        return False
+    return 'occluded' in attributes and not any(
+        attributes.get(key) in (True, 'true') for key in ('is_crowd', 'iscrowd')
+    )
 
 
 def _read_box(record: Annotation) -> Box:
@@ -191,7 +242,7 @@ def _check_box_form(folder: Folder, file: str, content: CocoFile, samples: dict[
     fractions, corners, total, outside = True, True, 0, 0
     for record in content.annotations:
         sample = samples.get(plain_id(record.image_id))
-        if sample and record.bbox and len(record.bbox) == 4:
+        if sample and record.bbox and len(record.bbox) == 4 and any(record.bbox):
             x, y, third, fourth = record.bbox
             fractions &= max(record.bbox) <= 1
             corners &= x < third <= sample.width + 1 and y < fourth <= sample.height + 1

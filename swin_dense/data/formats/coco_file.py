@@ -1,18 +1,19 @@
 """The records of a COCO annotation file, typed loosely enough for what labelling tools write."""
 
 import codecs
-import mmap
+import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from swin_dense.data.folder import Folder
+from swin_dense.data.objects import MAX_COORDINATE, report_not_finite
 from swin_dense.errors import UserError
 
 Id = int | float | str
-# pycocotools allocates memory in proportion to a polygon's perimeter.
-Coordinate = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
+Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_COORDINATE, le=MAX_COORDINATE)]
 
 
 class Category(msgspec.Struct):
@@ -56,22 +57,38 @@ def parse(folder: Folder, file: str | Path) -> CocoFile:
     if not content:
         raise UserError(f'{path} is empty. Export the annotations again.')
     try:
-        return msgspec.json.decode(content, type=CocoFile, strict=False)
+        try:
+            return msgspec.json.decode(content, type=CocoFile, strict=False)
+        except msgspec.DecodeError:
+            # NaN is not JSON, but Python writes it, and only Python's slower parser reads it.
+            return msgspec.convert(_without_nan(folder, file, json.loads(content)), CocoFile, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f'{path} is not a valid COCO annotation file: {error}.') from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f'{path} is cut short or is not UTF-8 JSON ({error}). Export it again.') from error
 
 
-def may_be_coco(path: Path, if_damaged: bool) -> bool:
-    """Tell annotations from other JSON without parsing. An empty or cut file cannot be told, and gives `if_damaged`."""
-    try:
-        with path.open('rb') as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content[-256:].rstrip()[-1:] not in (b'}', b']'):
-                return if_damaged
-            return content.find(b'"images"') >= 0 and content.find(b'"file_name"') >= 0
-    except (OSError, ValueError):
-        return if_damaged
+def _without_nan(folder: Folder, file: str | Path, content: Any) -> Any:
+    """Remove the boxes and polygons that have NaN, infinity or null for a number."""
+
+    def spoilt(value: Any) -> bool:
+        return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+    records = content.get('annotations') if isinstance(content, dict) else None
+    for record in records if isinstance(records, list) else []:
+        if not isinstance(record, dict):
+            continue
+        box, polygons = before = record.get('bbox'), record.get('segmentation')
+        if any(map(spoilt, box if isinstance(box, list) else [box])):
+            box = None
+        if any(map(spoilt, polygons if isinstance(polygons, list) else [polygons])):
+            polygons = None
+        elif isinstance(polygons, list):
+            polygons = [part for part in polygons if not (isinstance(part, list) and any(map(spoilt, part)))]
+        if (box, polygons) != before:
+            report_not_finite(folder, file, f'annotation {record.get("id")}')
+        record.update(bbox=box, segmentation=polygons, area=None if spoilt(record.get('area')) else record['area'])
+    return content
 
 
 def plain_id(value: Id | None) -> Id | None:

@@ -1,89 +1,83 @@
 """Reading folders of images and masks, the ADE20K layout among them."""
 
-import zlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from swin_dense.data.class_list import ClassList, read_class_list
 from swin_dense.data.folder import Folder
-from swin_dense.data.images import JPEG_FORMATS, ImageError, open_image
-from swin_dense.data.label_mapping import COLOUR, LabelMapping, describe, palette_values, read_values
-from swin_dense.data.meaning import Evidence, Meaning, find_meaning
-from swin_dense.data.pairs import pair_masks
+from swin_dense.data.formats.class_list import ClassList, read_class_list
+from swin_dense.data.formats.mask_pairs import Pairs, find_masks, pair_masks
+from swin_dense.data.formats.mask_scan import Scan, are_blurred, scan_mask, stray_values
+from swin_dense.data.formats.mask_values import Evidence, Layout, Names, name_values
+from swin_dense.data.label_mapping import COLOUR, LabelMapping, describe
 from swin_dense.data.spec import DatasetSpec, Sample, quoted
+from swin_dense.errors import UserError
 
-MAX_VALUES = 10_000  # in one mask
-
-
-@dataclass
-class Scan:
-    """What one mask holds."""
-
-    size: tuple[int, int]
-    pixels: dict[int, int]  # by value
-    palette: dict[int, int]  # the colour of each index in use; empty unless it is a palette image
-    checksum: int
+find = find_masks
 
 
-def read_masks(folder: Folder, masks: list[str]) -> DatasetSpec:
-    pairs = pair_masks(folder, masks)
-    parts = folder.choose_splits(pairs)
-    listed = read_class_list(folder)
-    splits: dict[str, list[Sample]] = {}
+def read(folder: Folder, masks: list[str]) -> DatasetSpec:
+    ade = any(mask.startswith(('annotations/training/', 'annotations/validation/')) for mask in masks)
+    return read_pairs(folder, pair_masks(folder, masks), read_class_list(folder), 'ade' if ade else None)
+
+
+def read_pairs(folder: Folder, pairs: Pairs, listed: ClassList | None, layout: Layout) -> DatasetSpec:
+    parts, options = folder.choose_splits(pairs), folder.options
+    two_classes = 'ignore' not in (options.mask_zero, options.mask_255) and (
+        not listed or (len(listed.names) <= 2 and set(listed.values or ()) <= {0, 255})
+    )
     scans: dict[Path, Scan] = {}
-    for split, part in parts.items():
-        splits[split] = _read_split(folder, pairs[part], scans)
-    if not scans:
-        return DatasetSpec(folder.root, 'semantic', listed.names if listed else [], splits, layout='masks')
+    splits = {split: _read_split(folder, pairs[part], scans, two_classes) for split, part in parts.items()}
     evidence = list(scans.values())
-    if 'train' not in parts and not (listed and listed.values and (0 in listed.values or _is_ade(masks))):
+    stated = {*listed.values, *([0] if layout == 'ade' else [])} if listed and listed.values else set()
+    if 'train' not in parts and not (0 in stated and all(scan.pixels.keys() <= stated | {255} for scan in evidence)):
         # Testing must read the values as training did, and the validation masks alone may lack a class.
         training = [folder.root / mask for _, mask in pairs.get('train', pairs.get(None, [])) if mask]
-        evidence += filter(None, Folder(folder.root).read_each(_scan, training))
-    meaning, by_colour = _interpret(folder, listed, evidence, _is_ade(masks))
-    _report_values(folder, listed, meaning, scans)
-    classes = list(dict.fromkeys(name for name in meaning.values() if name))
+        evidence += filter(None, Folder(folder.root).read_each(partial(scan_mask, two_classes=two_classes), training))
+    blurred = two_classes and are_blurred(evidence, named=bool(listed))
+    if blurred:
+        _sharpen(folder, scans, evidence)
+    _refuse_smeared(folder, scans)
+    evidence = [scan for scan in evidence if not scan.smeared]
+    if not scans or any(scan.smeared for scan in scans.values()):
+        return DatasetSpec(folder.root, 'semantic', listed.names if listed else [], {split: [] for split in splits})
+    by_colour = _use_palette_colours(listed, evidence)
+    for scan in evidence if by_colour else ():
+        scan.pixels = _palette_pixels(scan)
+    names, strays = _name_values(folder, listed, evidence, layout)
+    _report_values(folder, listed, names, strays, scans)
+    classes = list(dict.fromkeys(name for name in names.values() if name))
     position = {name: label for label, name in enumerate(classes)}
-    labels = {value: position[name] if name else None for value, name in meaning.items()}
+    labels = {value: position[name] if name else None for value, name in names.items()} | dict.fromkeys(sorted(strays))
     for sample in (sample for samples in splits.values() for sample in samples):
         assert sample.mask_path
-        present = {labels.get(value) for value in scans[sample.mask_path].pixels}
-        sample.mask_labels = tuple(sorted(label for label in present if label is not None))
-    label_mapping = LabelMapping(labels, len(classes), by_colour)
-    return DatasetSpec(folder.root, 'semantic', classes, splits, layout='masks', label_mapping=label_mapping)
+        pixels: Counter[int] = Counter()
+        for value, count in scans[sample.mask_path].pixels.items():
+            if (label := labels.get(value)) is not None:
+                pixels[label] += count
+        sample.mask_labels = tuple(sorted(pixels))
+        sample.mask_pixels = tuple(pixels[label] for label in sample.mask_labels)
+    mapping = LabelMapping(labels, len(classes), by_colour, blurred)
+    return DatasetSpec(folder.root, 'semantic', classes, splits, label_mapping=mapping)
 
 
-def _interpret(folder: Folder, listed: ClassList | None, scans: list[Scan], ade_layout: bool) -> tuple[Meaning, bool]:
-    """What the values mean, and whether palette images go by colour. If they do, their scans are restated so."""
-    by_colour = _use_palette_colours(listed, scans)
-    pixels: Counter[int] = Counter()
-    for scan in scans:
-        if by_colour:
-            scan.pixels = _palette_pixels(scan)
-        pixels.update(scan.pixels)
-    if listed and listed.coloured and max(pixels) < COLOUR and not set(pixels) <= {0, 255, *(listed.values or [])}:
-        listed = replace(listed, values=None)  # the colours are for display, and the masks hold indices
-    both = any(1 in scan.pixels and 255 in scan.pixels for scan in scans)
-    return find_meaning(folder, listed, Evidence(pixels, ade_layout, both)), by_colour
-
-
-def _is_ade(masks: list[str]) -> bool:
-    return any(mask.startswith(('annotations/training/', 'annotations/validation/')) for mask in masks)
-
-
-def _read_split(folder: Folder, pairs: list[tuple[str, str | None]], scans: dict[Path, Scan]) -> list[Sample]:
+def _read_split(
+    folder: Folder, pairs: list[tuple[str, str | None]], scans: dict[Path, Scan], two_classes: bool
+) -> list[Sample]:
     for image, mask in pairs:
         if mask is None:
             folder.report('error', image, 'its mask is missing. Add it, or remove the image.', 'missing masks')
     images = [folder.root / image for image, mask in pairs if mask]
     masks = [folder.root / mask for _, mask in pairs if mask]
     samples: list[Sample] = []
-    rows = zip(images, masks, folder.inspect_images(images), folder.read_each(_scan, masks), strict=True)
-    for path, mask_path, header, scan in rows:
+    headers, scanned = (
+        folder.inspect_images(images),
+        folder.read_each(partial(scan_mask, two_classes=two_classes), masks),
+    )
+    for path, mask_path, header, scan in zip(images, masks, headers, scanned, strict=True):
         if scan:
             scans[mask_path] = scan
         if header and scan and folder.check_size(path, header, scan.size, f'its mask {mask_path}'):
@@ -91,22 +85,45 @@ def _read_split(folder: Folder, pairs: list[tuple[str, str | None]], scans: dict
     return samples
 
 
-def _scan(path: Path) -> Scan:
-    with open_image(path) as image:
-        values = read_values(image, path)
-        if image.mode in ('L', 'P'):
-            pixels = {value: count for value, count in enumerate(image.histogram()) if count}
-        else:
-            distinct, counts = np.unique(values, return_counts=True)
-            if len(distinct) > MAX_VALUES and image.format not in JPEG_FORMATS:
-                raise ImageError(path, f'has {len(distinct)} different values: it is a picture, not a mask.')
-            pixels = dict(zip(distinct.tolist(), counts.tolist(), strict=True))
-        if image.format in JPEG_FORMATS and len(pixels) > 1 and set(pixels) != {0, 255}:
-            problem = f'JPEG compression has smeared this mask into {len(pixels)} values. Export the masks as PNG.'
-            raise ImageError(path, problem)
-        colours = palette_values(image).tolist() if image.mode == 'P' else None
-    palette = {index: colours[index] for index in pixels} if colours else {}
-    return Scan(values.shape[::-1], pixels, palette, zlib.crc32(np.ascontiguousarray(values).data))
+def _sharpen(folder: Folder, scans: dict[Path, Scan], evidence: Sequence[Scan]) -> None:
+    """Restate the scans as they are when each pixel goes to the nearer of black and white."""
+    for path, scan in scans.items():
+        if scan.pixels.keys() - {0, 255}:
+            message = 'is blurred by JPEG or by smooth resizing, so values from 128 count as 255, and the others as 0.'
+            folder.report('warning', path, message, 'blurred masks')
+    for scan in evidence:
+        counts = {0: scan.size[0] * scan.size[1] - (scan.white or 0), 255: scan.white}
+        scan.pixels, scan.palette, scan.smeared = {value: n for value, n in counts.items() if n}, {}, False
+
+
+def _refuse_smeared(folder: Folder, scans: dict[Path, Scan]) -> None:
+    for path, scan in scans.items():
+        if scan.smeared:
+            message = f'JPEG compression has smeared this mask into {len(scan.pixels)} values. Export the masks as PNG.'
+            folder.report('error', path, message, 'smeared masks')
+
+
+def _name_values(folder: Folder, listed: ClassList | None, scans: list[Scan], layout: Layout) -> tuple[Names, set[int]]:
+    """The class of each value, and the stray values. A rare value is a stray only if no reading can name it."""
+    pixels: Counter[int] = Counter()
+    for scan in scans:
+        pixels.update(scan.pixels)
+    both = any(1 in scan.pixels and 255 in scan.pixels for scan in scans)
+
+    def attempt(left_out: Collection[int]) -> Names:
+        kept, stated = Counter({value: count for value, count in pixels.items() if value not in left_out}), listed
+        if listed and listed.coloured and max(kept) < COLOUR and not set(kept) <= {0, 255, *(listed.values or [])}:
+            stated = replace(listed, values=None)  # the colours are for display, and the masks hold indices
+        return name_values(folder, stated, Evidence(kept, layout, both))
+
+    rare = stray_values(scans) - {0}
+    if not rare or rare == pixels.keys():
+        return attempt(()), set()
+    with suppress(UserError):
+        if pixels.keys() <= (names := attempt(())).keys():
+            return names, set()
+    names = attempt(rare)
+    return names, rare - names.keys()
 
 
 def _use_palette_colours(listed: ClassList | None, scans: Sequence[Scan]) -> bool:
@@ -127,25 +144,31 @@ def _palette_pixels(scan: Scan) -> dict[int, int]:
     return pixels
 
 
-def _report_values(folder: Folder, listed: ClassList | None, meaning: Meaning, scans: dict[Path, Scan]) -> None:
+def _report_values(
+    folder: Folder, listed: ClassList | None, names: Names, strays: set[int], scans: dict[Path, Scan]
+) -> None:
     source = listed.file if listed else ''
     seen: set[int] = set()
     for path, scan in scans.items():
         seen.update(scan.pixels)
-        if unknown := [value for value in scan.pixels if value not in meaning]:
+        if specks := [value for value in scan.pixels if value in strays]:
+            count = sum(scan.pixels[value] for value in specks)
+            message = f'has {count} stray pixels of no class, such as {describe(specks[0])}, which are ignored.'
+            folder.report('warning', path, message, 'masks with stray pixels')
+        if unknown := [value for value in scan.pixels if value not in names and value not in strays]:
             remedy = f'Name it in {source or "classes.txt"}, whose lines may be "VALUE name" or "name R G B".'
             if len(unknown) > 5:
                 remedy = f'Nor do {len(unknown) - 1} more. If it was once a JPEG or resized smoothly, export it again.'
             folder.report('error', path, f'{describe(unknown[0])} belongs to no class. {remedy}', 'masks of this kind')
-    shown = sorted(seen & {0, 1, 255} & meaning.keys())
-    reading = [f'{value} is {repr(meaning[value]) if meaning[value] else "ignored"}' for value in shown]
-    reading += [f'{describe(value)} is ignored' for value in sorted(seen - {0, 1, 255}) if not meaning.get(value, True)]
+    shown = sorted(seen & {0, 1, 255} & names.keys())
+    reading = [f'{value} is {repr(names[value]) if names[value] else "ignored"}' for value in shown]
+    reading += [f'{describe(value)} is ignored' for value in sorted(seen - {0, 1, 255}) if not names.get(value, True)]
     if reading:
         folder.report('note', source, f'in the masks, {", ".join(reading)}.')
-    present = {meaning.get(value, '') for value in seen} - {None}
+    present = {names.get(value, '') for value in seen - strays} - {None}
     if not present:
         folder.report('error', '', 'every pixel of the masks is ignored. Check --mask-zero and --mask-255.')
     elif len(present) == 1:
         folder.report('warning', '', 'the masks hold one class only, so predicting it everywhere scores perfectly.')
-    if absent := [name for name in dict.fromkeys(meaning.values()) if name and name not in present]:
+    if absent := [name for name in dict.fromkeys(names.values()) if name and name not in present]:
         folder.report('warning', source, f'no mask has pixels of {quoted(absent)}.')

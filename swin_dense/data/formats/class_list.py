@@ -3,12 +3,15 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from swin_dense.data.folder import Folder, name_of
+from swin_dense.data.folder import Folder
 from swin_dense.data.label_mapping import colour_values
+from swin_dense.data.names import name_of
 from swin_dense.data.spec import quoted
 from swin_dense.errors import UserError
 
@@ -26,7 +29,7 @@ _GAP = r'[\s,;:]+'
 _RGB = rf'(?P<rgb>\d{{1,3}}{_GAP}\d{{1,3}}{_GAP}\d{{1,3}}|#[0-9a-fA-F]{{6}})'
 # A form applies when every line has it.
 _FORMS = (
-    rf'(?P<name>.+?){_GAP}\(?{_RGB}\)?[:,;]*',
+    rf'(?P<name>.+?){_GAP}\(?{_RGB}\)?(?:[:,;]*|:[^:]*:[^:]*)',  # CVAT adds a class's parts and actions
     rf'{_RGB}{_GAP}(?P<name>.+)',
     rf'(?P<value>\d{{1,5}}){_GAP}(?P<name>.+)',
     r'(?P<name>.+?)\s*[,;:\t]\s*(?P<value>\d{1,5})',
@@ -38,6 +41,7 @@ _COLUMNS = {
 }
 # Published ADE20K checkpoints use the first synonym of every class but this one.
 _ADE20K_NAMES = {'television': 'television receiver'}
+_NO_OBJECTS = ('background', 'ignore', 'ignored')
 
 
 @dataclass
@@ -48,12 +52,12 @@ class ClassList:
     coloured: bool = False  # they were stated as colours
 
 
-def read_class_list(folder: Folder) -> ClassList | None:
+def read_class_list(folder: Folder, file_names: tuple[str, ...] = FILE_NAMES) -> ClassList | None:
     """The class list nearest to the top of the folder, if there is one."""
-    files = [file for file in folder.files if name_of(file).lower() in FILE_NAMES]
+    files = [file for file in folder.files if name_of(file).lower() in file_names]
     if not files:
         return None
-    file = min(files, key=lambda file: (file.count('/'), FILE_NAMES.index(name_of(file).lower())))
+    file = min(files, key=lambda file: (file.count('/'), file_names.index(name_of(file).lower())))
     lines = [line.strip() for line in folder.read_text(file).splitlines()]
     lines = [line for line in lines if line.strip(',;') and not re.match(r'#(?![0-9a-fA-F]{6}\b)', line)]
     if name_of(file).lower() == 'objectinfo150.txt':
@@ -71,6 +75,15 @@ def read_class_list(folder: Folder) -> ClassList | None:
         names = [name for name, key in zip(found.names, found.values or found.names, strict=True) if key in repeated]
         raise UserError(f'{folder.root / file} has lines that cannot be told apart: {quoted(names)}.')
     return found
+
+
+def stated_order(folder: Folder, used: Collection[str]) -> list[str]:
+    """For objects that carry their own names: the classes as a list in the folder orders them, if it has them all."""
+    with suppress(UserError):  # such a list may be meant for something else
+        listed = read_class_list(folder, (*FILE_NAMES, 'labels.txt', 'predefined_classes.txt'))
+        if listed and set(used) <= set(listed.names):
+            return [name for name in listed.names if name in used or name.strip('_') not in _NO_OBJECTS]
+    return []
 
 
 def _parse(folder: Folder, file: str, lines: list[str]) -> ClassList:

@@ -302,3 +302,29 @@ def test_real_export_without_categories(tmp_path, shared):
     with_blank_images(tmp_path, shared / 'data/coco_exports/makesense_polygons.json')
     (error,) = errors(tmp_path, splits=('val',))
     assert '141 objects have no category' in error
+
+
+def with_dirt(content, split):
+    records, nan = content['annotations'], float('nan')
+    records[0].update(bbox=[0, 0, 0, 0], area=0)
+    records[1].update(bbox=[nan, 1, 2, 3], area=nan)
+    records[2]['segmentation'].append([1, 1, 5, nan, 9, 9])
+    records.append(records[3] | {'id': 100})
+    records.append({'id': 101, 'image_id': 1, 'category_id': 1, 'segmentation': [], 'bbox': [0, 0, 0, 0]})
+    records.append({'id': 102, 'image_id': 1, 'segmentation': [], 'bbox': []})
+
+
+def test_dirt_is_cleaned_and_reported_once_for_each_kind(tmp_path):
+    spec = read_folder(write_coco(tmp_path, with_dirt))
+    assert_is_clean_set(spec, 'instances')
+    ids = [[int(place.split()[-1]) for place in finding.places] for finding in spec.findings]
+    assert ids == [[2, 3, 2, 3], [100, 100], [101, 102, 101, 102], [1, 1]]
+
+
+def test_a_further_training_file_is_named_or_joined_on_request(tmp_path):
+    write_coco(tmp_path)
+    write_coco(tmp_path, file='annotations/{}.json', images='{}', splits=['train_b'])
+    assert 'annotations/train_b.json is not used' in read_folder(tmp_path).findings[0].message
+    (tmp_path / 'annotations/instances_train2017.json').rename(tmp_path / 'annotations/train2017.json')
+    samples = read_folder(tmp_path, train_split='train').splits['train']
+    assert len({sample.path for sample in samples}) == len({sample.id for sample in samples}) == 8

@@ -1,5 +1,6 @@
 import pickle
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -199,8 +200,10 @@ def test_colours_need_names(tmp_path):
         read_folder(write_masks(tmp_path, colours))
 
 
-def test_jpeg_masks_are_named_as_the_cause(tmp_path):
-    write_masks(tmp_path, lambda labels: np.roll(painted(0, 255, 0, 0)(labels), 3), None, mask='masks/{split}/{n}.jpg')
+def test_jpeg_masks_of_more_than_two_classes_are_named_as_the_cause(tmp_path):
+    write_masks(
+        tmp_path, lambda labels: np.roll(painted(0, 255, 128, 0)(labels), 3), None, mask='masks/{split}/{n}.jpg'
+    )
     assert all('JPEG compression' in error for error in errors(tmp_path)) and errors(tmp_path)
 
 
@@ -237,3 +240,72 @@ def test_ade20k_matches_mmseg(shared):
     for sample in spec.splits['val']:
         with Image.open(sample.mask_path) as stored:
             assert np.array_equal(spec.label_mapping.read(sample.mask_path), np.asarray(stored) - np.uint8(1))
+
+
+def disc(number):
+    rows, columns = np.indices((48, 64))
+    return (np.hypot(rows - 20 - number, columns - 30 + 2 * number) < 15) * np.uint8(255)
+
+
+BLURS = {
+    'JPEG': ('jpg', lambda mask: mask),
+    'colour JPEG': ('jpg', lambda mask: np.dstack([mask] * 3)),
+    'once a JPEG': ('png', lambda mask: cv2.imdecode(cv2.imencode('.jpg', mask)[1], cv2.IMREAD_GRAYSCALE)),
+    'smoothed': ('png', lambda mask: cv2.GaussianBlur(mask, (3, 3), 0.5)),
+}
+
+
+@pytest.mark.parametrize('listed', [None, ['background', 'polyp'], ['0 background', '255 polyp']])
+@pytest.mark.parametrize('blur', BLURS)
+def test_blurred_masks_of_two_classes_are_sharpened(tmp_path, blur, listed):
+    suffix, spoil = BLURS[blur]
+    write_masks(tmp_path, from_zero, listed, mask=f'masks/{{split}}/{{n}}.{suffix}')
+    for path in tmp_path.glob('masks/*/*'):
+        save(path, spoil(disc(int(path.stem))))
+    for splits in (('train', 'val'), ('val',)):
+        spec = read_folder(tmp_path, splits=splits)
+        assert spec.classes == ['background', 'polyp' if listed else 'foreground']
+        assert [len(finding.places) for finding in spec.findings if finding.level != 'note'] == [3 * len(splits)]
+        for number, sample in enumerate(spec.splits['val']):
+            assert np.array_equal(spec.label_mapping.read(sample.mask_path), disc(number) // 255)
+
+
+def test_blurred_masks_of_three_classes_are_not_taken_for_two(tmp_path):
+    write_masks(tmp_path, lambda labels: cv2.GaussianBlur(painted(0, 128, 255, 0)(labels), (3, 3), 0.5), ['a', 'b'])
+    assert 'resized smoothly' in errors(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ('paint', 'classes', 'stray', 'expected'),
+    [
+        (from_zero, CLASSES, 3, from_zero),
+        (from_zero, CLASSES, 77, from_zero),
+        (colours, COLOURED, (1, 2, 3), from_zero),
+        (painted(0, 255, 0, 0), None, 7, painted(0, 1, 0, 0)),
+    ],
+)
+def test_stray_pixels_are_ignored_and_named(tmp_path, paint, classes, stray, expected):
+    pixels, labels = paint(label_map(11)), expected(label_map(11))
+    pixels[20, 20:23], labels[20, 20:23] = stray, 255
+    path = save(write_masks(tmp_path, paint, classes) / 'masks/val/1.png', pixels)
+    for splits in (('train', 'val'), ('val',)):
+        spec = read_folder(tmp_path, splits=splits)
+        assert spec.classes == (CLASSES if classes else ['background', 'foreground'])
+        assert np.array_equal(spec.label_mapping.read(path), labels)
+        assert (spec.findings[0].level, spec.findings[0].file) == ('warning', str(path))
+
+
+def test_a_rare_value_that_has_a_name_is_a_class(tmp_path):
+    pixels = painted(0, 1, 1, 255)(label_map(0))
+    pixels[20, 20] = 2
+    path = save(write_masks(tmp_path, painted(0, 1, 1, 255)) / 'masks/train/0.png', pixels)
+    assert np.array_equal(read_folder(tmp_path).label_mapping.read(path), pixels)
+
+
+def test_a_mask_is_not_taken_from_another_camera(tmp_path):
+    write_masks(
+        tmp_path, from_zero, image='images/{split}/{n}.jpg', mask='masks/{split}/{n}.png', splits=('cam1', 'cam2')
+    )
+    (tmp_path / 'masks/cam1/0.png').unlink(), (tmp_path / 'images/cam2/0.jpg').unlink()
+    (error,) = errors(tmp_path)
+    assert 'cam1/0.jpg: its mask is missing' in error

@@ -1,0 +1,82 @@
+"""Counting what a split holds: the sizes of its images and objects, and the balance of its classes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from swin_dense.data.spec import DatasetSpec, Sample
+
+_PERCENTILES = {'min': 0, 'p10': 10, 'median': 50, 'p90': 90, 'max': 100}
+_COCO_BANDS = (32**2, 96**2)
+
+
+def split_statistics(spec: DatasetSpec, split: str) -> dict[str, Any]:
+    """Plain JSON values. Sizes are in pixels, and leave crowds out. The spread of no values is None."""
+    samples = spec.splits[split]
+    widths, heights = np.array([(sample.width, sample.height) for sample in samples]).reshape(-1, 2).T
+    sizes = {
+        'width': spread(widths),
+        'height': spread(heights),
+        'long_side': spread(np.maximum(widths, heights)),
+        'distinct': len({(sample.width, sample.height) for sample in samples}),
+    }
+    labels = _pixel_statistics if spec.task == 'semantic' else _object_statistics
+    return {'images': len(samples), 'image_sizes': sizes} | labels(samples, spec.classes)
+
+
+def spread(values: np.ndarray) -> dict[str, float] | None:
+    if not len(values):
+        return None
+    return dict(zip(_PERCENTILES, np.percentile(values, list(_PERCENTILES.values())).round(4).tolist(), strict=True))
+
+
+def _object_statistics(samples: Sequence[Sample], classes: list[str]) -> dict[str, Any]:
+    counts = Counter(item.label for sample in samples for item in sample.instances)
+    images = Counter(label for sample in samples for label in {item.label for item in sample.instances})
+    rows = (
+        (*item.box, item.area, max(sample.width, sample.height))
+        for sample in samples
+        for item in sample.instances
+        if not item.crowd
+    )
+    x1, y1, x2, y2, areas, long_sides = np.fromiter(chain.from_iterable(rows), float).reshape(-1, 6).T
+    sides = np.sqrt((x2 - x1) * (y2 - y1))
+    bands = np.bincount(np.digitize(areas, _COCO_BANDS), minlength=3).tolist()
+    return {
+        'objects': counts.total(),
+        'crowds': counts.total() - len(sides),
+        'images_without_objects': sum(not sample.instances for sample in samples),
+        'most_objects_in_an_image': max((len(sample.instances) for sample in samples), default=0),
+        'object_sizes': {
+            'side': spread(sides),  # of the square with the box's area
+            'share_of_long_side': spread(sides / long_sides),
+            **dict(zip(('small', 'medium', 'large'), bands, strict=True)),
+        },
+        'objects_per_class': _by_name(counts, classes),
+        'images_per_class': _by_name(images, classes),
+        'imbalance': _imbalance(counts),
+    }
+
+
+def _pixel_statistics(samples: Sequence[Sample], classes: list[str]) -> dict[str, Any]:
+    pixels: Counter[int] = Counter()
+    for sample in samples:
+        pixels.update(dict(zip(sample.mask_labels, sample.mask_pixels, strict=False)))
+    return {
+        'images_per_class': _by_name(Counter(label for sample in samples for label in sample.mask_labels), classes),
+        'pixels_per_class': _by_name(pixels, classes),
+        'ignored_pixels': sum(sample.width * sample.height for sample in samples) - pixels.total(),
+        'imbalance': _imbalance(pixels),
+    }
+
+
+def _by_name(counts: Counter[int], classes: list[str]) -> dict[str, int]:
+    return {name: counts[label] for label, name in enumerate(classes)}
+
+
+def _imbalance(counts: Counter[int]) -> float | None:
+    """The commonest class over the rarest that occurs."""
+    return round(max(counts.values()) / min(counts.values()), 2) if counts else None
