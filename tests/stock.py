@@ -33,7 +33,7 @@ def narrowed(name):
         for key, most in dict(num_layers=2, num_queries=40, max_per_img=20, max_per_image=20).items():
             if key in section:
                 section[key] = min(section[key], most)
-    for step in sections(config.test_dataloader):
+    for step in sections([config.test_dataloader, config.test_pipeline]):
         if step.get('type') == 'Resize':
             step['scale'] = (160, 96)
     return config

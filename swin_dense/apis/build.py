@@ -14,6 +14,7 @@ from mmengine.runner import checkpoint as mmengine_checkpoints
 from torch import nn
 from torch.utils.data import DataLoader
 
+from swin_dense.compat.failures import explain_model_failures
 from swin_dense.compat.precision import predict_in_float32
 from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
 from swin_dense.config.stored import refuse_planted_code
@@ -75,7 +76,8 @@ def building(config: Config, part: str) -> Iterator[None]:
     task_of(config)
     with DefaultScope.overwrite_default_scope(config.default_scope), reading_safely():
         try:
-            yield
+            with explain_model_failures():
+                yield
         except UserError:
             raise
         except (TypeError, KeyError, AssertionError, ValueError, ImportError) as error:

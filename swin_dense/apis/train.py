@@ -13,6 +13,7 @@ from mmengine.dist import all_gather_object, get_world_size, is_main_process, sy
 
 from swin_dense.apis.build import build_dataset, build_loaders, build_model, building, check_later_parts
 from swin_dense.apis.initialise import initialise
+from swin_dense.compat.failures import explain_model_failures
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.plan import Batch, plan_batch, plan_length
 from swin_dense.config.read import read_config
@@ -90,7 +91,7 @@ def train(
     with process_group(target, settings), logging_to(level=level):
         batch = plan_batch(settings, get_world_size(), chosen.batch_size)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'))
-        with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors():
+        with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors(), explain_model_failures():
             if len(set(all_gather_object(previous and previous.content['training']['step']))) > 1:
                 raise UserError(f'The processes see different checkpoints in {folder}. Use a folder that all share.')
             if resume and not previous:
@@ -127,7 +128,6 @@ def _prepare(
     stages = ['train', 'val'][: 2 if config.get('val_dataloader') and config.get('val_cfg', {}) is not None else 1]
     spec, datasets = _read_data(config, stages, previous)
     classes, synchronised = list(datasets['train'].metainfo['classes']), batch.processes > 1 and device.type == 'cuda'
-    task_of(config).check_batch(config, batch.size, synchronised)
     loaders = build_loaders(config, datasets, device, batch.accumulation)
     epoch = len(loaders['train']) // batch.accumulation
     steps = plan_length(config, epoch, options.epochs, options.iters)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from mmengine.config import Config, ConfigDict
 
+from swin_dense.config.parts import prediction_steps
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.data.discover import read_folder
@@ -38,6 +39,7 @@ _STANDARD_DATA = {
     ),
 }
 _DATASET_KEYS = ('pipeline', 'filter_cfg', 'indices', 'serialize_data', 'max_refetch')  # the others describe files
+_IMAGE_STEPS = ('LoadImageFromFile', 'LoadImageFromNDArray')
 _LABEL_STEPS = ('LoadAnnotations', 'LoadPanopticAnnotations', *(parts.labels for parts in PARTS.values()))
 # These need the files of their own data set.
 _BOUND_METRICS = (
@@ -79,6 +81,17 @@ def use_folder(config: Config, root: str | Path | None, options: Mapping[str, An
             _replace_loading(config, stage, PARTS[config.default_scope])
             if stage != 'train' and config.get(f'{stage}_evaluator'):
                 config[f'{stage}_evaluator'] = _for_folder(config[f'{stage}_evaluator'], config, replaced=bool(root))
+
+
+def use_single_images(config: Config) -> None:
+    """Leave `config` with a test pipeline that starts from an image and needs no labels."""
+    steps = as_plain(prediction_steps(config))
+    config.test_dataloader = {'dataset': {'pipeline': steps}}
+    _replace_loading(config, 'test', PARTS[config.default_scope])
+    dataset = config.test_dataloader.dataset
+    dataset.pipeline = [step for step in dataset.pipeline if step['type'] not in _LABEL_STEPS]
+    if (first := dataset.pipeline[0]['type']) != 'ReadImage':
+        raise UserError(f'The test pipeline starts with {first}. To predict, it must start with LoadImageFromFile.')
 
 
 def folders(config: Config, stage: str) -> list[dict[str, Any]]:
@@ -171,7 +184,7 @@ def _replace_loading(config: Config, stage: str, parts: Parts) -> None:
     for pipeline in _pipelines([config[f'{stage}_dataloader'], others.get(stage)]):
         for index, step in enumerate(pipeline):
             name = str(step.get('type')).rpartition('.')[2] if isinstance(step, dict) else None
-            if name == 'LoadImageFromFile':
+            if name in _IMAGE_STEPS:
                 order = 'rgb' if step.get('channel_order') == 'rgb' else 'bgr'
                 pipeline[index] = ConfigDict(type='ReadImage', channel_order=order)
                 if step.get('to_float32'):

@@ -66,7 +66,7 @@ def without_variables(settings: dict[str, Any], texts: list[str], is_shipped: bo
         del kept['data']
     for name in [] if is_shipped else sorted(settings.keys() - KEYS):
         meant = _OTHER_NAMES.get(name) or next(iter(get_close_matches(name.lower(), KEYS, n=1, cutoff=0.84)), None)
-        if meant and not is_read(name, everything) and name not in ('test_pipeline', 'val_pipeline'):
+        if meant and not is_read(name, everything) and name not in ('train_pipeline', 'test_pipeline', 'val_pipeline'):
             raise UserError(f'The config sets {name}, which has no effect. Did you mean {meant}? If not, rename it.')
         if is_set_in_vain(name):
             logger.warning(f'The config sets the variable {name} but never uses it. A base file cannot see it.')

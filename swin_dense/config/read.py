@@ -48,6 +48,9 @@ def read_config(source: str | PathLike[str], cfg_options: Mapping[str, Any] | No
     config = Config({'experiment_name': path.stem} | settings)
     override(config, cfg_options)
     check_keys(config)
+    teacher = (config.get('model') or {}).get('teacher_config')
+    if isinstance(teacher, str) and not Path(teacher).is_file():  # mmdet's own are relative to its repository
+        config.model.teacher_config = str(find_config(re.sub('^configs/', 'mmdet::', teacher)))
     wanted = config.get('custom_imports') or {}
     imports = wanted.get('imports') or []
     for module in [imports] if isinstance(imports, str) else imports:

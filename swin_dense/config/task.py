@@ -31,8 +31,6 @@ class Task(Protocol):
     def fit_weights(self, config: Config, weights: Mapping[str, Any]) -> None:
         """Switch off the parts of the model that `fit_training_data` switched off for these weights."""
 
-    def check_batch(self, config: Config, batch_size: int, synchronised: bool) -> None: ...
-
     def to_result(self, prediction: Any, class_names: Sequence[str]) -> Result: ...
 
     def export_graph(self, model: nn.Module) -> Graph:

@@ -13,6 +13,7 @@ class Trait(Flag):
     LEARNS_FROM_BOXES = auto()  # its masks need no mask labels
     ONE_CLASS = auto()  # it finds objects but cannot tell them apart
     STUFF = auto()  # it counts things and stuff apart
+    EVERY_QUERY = auto()  # it gives as many detections as it has queries
     TEACHER = auto()  # it trains beside a frozen model that checkpoints do not hold
 
 
@@ -23,6 +24,7 @@ TRAITS = {
     'BoxInst': Trait.LEARNS_FROM_BOXES,
     'RPN': Trait.ONE_CLASS,
     'MultiInstanceBBoxHead': Trait.ONE_CLASS,
+    'DynamicMaskHead': Trait.EVERY_QUERY,
     'KnowledgeDistillationSingleStageDetector': Trait.TEACHER,
 }
 # These keys hold parts whose classes are not the data's: objectness, COCO's stuff, or a teacher's.

@@ -60,7 +60,7 @@ def fit_classes(config: Config, count: int) -> None:
                 'then set model.teacher_ckpt and model.teacher_bbox_head.num_classes.'
             )
         teacher['num_classes'] = count
-    _fit_detections(detector(model), config.get('max_detections'), count, Trait.STUFF in family)
+    _fit_detections(detector(model), config.get('max_detections'), count, family)
 
 
 def fit_training_data(config: Config, spec: DatasetSpec) -> None:
@@ -94,10 +94,6 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
             drop_branch(config.model, branch)
 
 
-def check_batch(config: Config, batch_size: int, synchronised: bool) -> None:
-    """Any batch will do: the batch norms see hundreds of RoIs."""
-
-
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     found = prediction.pred_instances
     rles = found.get('masks')
@@ -121,10 +117,10 @@ def _count(head: Section) -> int | None:
     return head.get('num_classes')
 
 
-def _fit_detections(model: Any, cap: int | None, count: int, per_image: bool) -> None:
+def _fit_detections(model: Any, cap: int | None, count: int, family: Trait) -> None:
     if cap and not model.get('test_cfg'):
         model.test_cfg = {}
-    test, key = model.get('test_cfg') or {}, 'max_per_image' if per_image else 'max_per_img'
+    test, key = model.get('test_cfg') or {}, 'max_per_image' if Trait.STUFF in family else 'max_per_img'
     last = test.get('rcnn') or test.get('rpn') or test
     if cap:
         last[key] = cap
@@ -133,7 +129,8 @@ def _fit_detections(model: Any, cap: int | None, count: int, per_image: bool) ->
             for name in ('nms_pre', 'max_per_img', 'topk', 'top_k'):
                 if stage.get(name) and (stage is not last or name != key):
                     stage[name] = max(stage[name], cap if name == 'topk' else 5 * cap)
-    if (most := most_detections(model, count)) and last.get(key, 0) > most:
-        if cap:
-            logger.warning(f"This model's queries give at most {most} detections in an image, not {cap}.")
+    fixed = Trait.EVERY_QUERY in family
+    if (most := most_detections(model, 1 if fixed else count)) and (fixed or last.get(key, 0) > most):
+        if cap and cap != most:
+            logger.warning(f"This model's queries give {most} detections in an image, not {cap}.")
         last[key] = most

@@ -9,6 +9,7 @@ from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
 
 from swin_dense.apis.build import build_trained_model, building
+from swin_dense.config.data import use_single_images
 from swin_dense.config.read import override, read_config
 from swin_dense.config.stored import prediction_settings
 from swin_dense.config.task import task_of
@@ -28,6 +29,7 @@ class Model:
         self.config = config
         self.class_names = checkpoint.classes or self._task.default_classes(config)
         self.category_ids = checkpoint.meta.get('dataset_meta', {}).get('category_ids') or None
+        use_single_images(config)
         self.network: Any = build_trained_model(config, checkpoint, self.class_names).to(device)
         self.task = self._task.kind(config)
         self.reader = Reader()

@@ -61,17 +61,6 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
         config.model.pop('auxiliary_head', None)  # It only helps training, so files are often published without it.
 
 
-def check_batch(config: Config, batch_size: int, synchronised: bool) -> None:
-    head = _heads(config)[0]
-    norm = (head.get('norm_cfg') or {}).get('type')
-    if batch_size == 1 and 1 in head.get('pool_scales', ()) and norm in ('BN', *['SyncBN'] * (not synchronised)):
-        raise UserError(
-            'UperNet cannot train on one image at a time: it batch-normalises a map that is pooled to 1x1. Use a '
-            'batch of 2, saving memory with --cfg-options model.backbone.with_cp=True, or change to GroupNorm with '
-            '--cfg-options model.decode_head.norm_cfg.type=GN model.decode_head.norm_cfg.num_groups=32'
-        )
-
-
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     labels = prediction.pred_sem_seg.data[0].cpu().numpy()
     return Result(class_names=class_names, label_map=labels.astype(np.uint8 if len(class_names) <= 255 else np.uint16))
