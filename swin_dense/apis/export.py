@@ -7,6 +7,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from swin_dense.apis.export_stock import claim_stock_files, write_stock_files
 from swin_dense.config.task import task_of
 from swin_dense.errors import UserError
 from swin_dense.files import claim_output, write_output
@@ -26,8 +27,13 @@ def export(
 ) -> None:
     """Write the model, or its `backbone` alone, to `out`. The other arguments are those of `swin_dense.load`."""
     out = Path(out)
-    if out.suffix.lower() != '.onnx' or out.is_dir():
-        raise UserError(f'Cannot export to {out}. Name a file that ends in .onnx.')
+    if out.suffix.lower() not in ('.onnx', '.pth') or out.is_dir():
+        raise UserError(f'Cannot export to {out}. Name a file that ends in .onnx, or in .pth for mmdet or mmseg.')
+    if out.suffix.lower() == '.pth':
+        if backbone:
+            raise UserError('--backbone is for ONNX files. A .pth file always holds the whole model.')
+        claim_stock_files(out)
+        return write_stock_files(load_checkpoint(checkpoint, config, 'cpu', cfg_options), out, say)
     claim_output(out, _is_exported)
     model = load_checkpoint(checkpoint, config, 'cpu', cfg_options)
     _take_rgb(model.network.data_preprocessor, model.config)

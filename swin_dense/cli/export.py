@@ -1,4 +1,4 @@
-"""Write a model as one ONNX file for images of any size, after checking ONNX Runtime against PyTorch."""
+"""Write a model as one checked ONNX file for images of any size, or as a checkpoint for plain mmdet or mmseg."""
 
 import argparse
 from functools import partial
@@ -10,7 +10,7 @@ from swin_dense.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('checkpoint', help='a path, a URL, hf://owner/repo or a model zoo name')
-    parser.add_argument('out', type=Path, metavar='OUT.onnx', help='the file to write')
+    parser.add_argument('out', type=Path, metavar='OUT', help='NAME.onnx, or NAME.pth for plain mmdet or mmseg')
     parser.add_argument('--config', help='needed only for a checkpoint that does not hold its config')
     parser.add_argument('--backbone', action='store_true', help="export only the backbone, with each stage's features")
     add_cfg_options(parser)
