@@ -1,6 +1,5 @@
 """`SwinDense`: the Swin Transformer as an mmengine backbone, for mmdet and mmseg alike."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -128,11 +127,9 @@ def stock_obstacle(settings: Mapping[str, Any]) -> str | None:
             return f'{name} is no argument of the stock Swin'
     if settings.get('use_abs_pos_embed'):
         return 'SwinDense keeps its absolute position embedding in another shape'
-    start = settings.get('init_cfg') or {'type': 'Pretrained', 'checkpoint': settings.get('pretrained')}
-    if not (isinstance(start, Mapping) and start.get('type') == 'Pretrained' and 'checkpoint' in start):
+    start = settings.get('init_cfg')
+    if start and not (isinstance(start, Mapping) and start.get('type') == 'Pretrained' and 'checkpoint' in start):
         return "SwinDense takes only init_cfg=dict(type='Pretrained', checkpoint=...)"
-    if re.match(r'(?!https?:|hf:)[\w-]+://', str(start['checkpoint'])):
-        return f'only mmengine can fetch {start["checkpoint"]}'
     return None
 
 

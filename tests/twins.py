@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from mmengine import Config
 
 from swin_dense.apis.build import build_model
-from swin_dense.benchmark.stock import with_stock_heads
 from swin_dense.fast.layers import Twin
 from tests.helpers import assert_near, randomise
 
@@ -22,12 +22,16 @@ def steady(model, seed=0):
     return model
 
 
+def plain(config):
+    return Config(config.to_dict() | {'fast': False})
+
+
 def twins(config):
     if (
         config.model.type == 'ATSS'
     ):  # On a 1x1 map, 32 groups would normalise pairs of values, which magnifies rounding.
         config.model.bbox_head.norm_cfg = dict(type='GN', num_groups=2)
-    ours, stock = steady(build_model(config)), build_model(with_stock_heads(config))
+    ours, stock = steady(build_model(config)), build_model(plain(config))
     stock.load_state_dict(ours.state_dict())
     fast = [any(isinstance(module, Twin) for module in model.modules()) for model in (ours, stock)]
     assert fast == [True, False]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from mmengine.registry import MODELS, TRANSFORMS
 from swin_dense.apis.build import build_model, building
 from swin_dense.backbone import as_stock_swin
 from swin_dense.config.tree import as_plain, sections
-from swin_dense.config.write import write_config
+from swin_dense.config.write import config_text
 from swin_dense.errors import UserError
 from swin_dense.fast.twins import stock_named
 from swin_dense.files import claim_output, write_output
@@ -36,9 +35,7 @@ def write_stock_files(model: Model, out: Path, say: Callable[[str], object]) -> 
     # The stock Swin also stores its index buffers, so a model is needed to take them from.
     weights = build_model(Config(config.to_dict() | {'fast': False})).state_dict()
     weights |= from_official(to_official(model.network.state_dict())[1], weights)
-    with TemporaryDirectory() as folder:
-        write_config(config, Path(folder, 'config.py'))
-        text = Path(folder, 'config.py').read_bytes().decode()
+    text = config_text(config)
     with write_output(out) as file:
         torch.save({'state_dict': dict(weights), 'meta': {'dataset_meta': metainfo, 'cfg': text}}, file)
     with write_output(out.with_suffix('.py')) as file:

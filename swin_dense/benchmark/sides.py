@@ -11,6 +11,7 @@ from pycocotools import mask as coco_mask
 from swin_dense.apis.build import build_model
 from swin_dense.benchmark.stock import save_random_weights, stock_config
 from swin_dense.benchmark.timing import OURS, Settings
+from swin_dense.config.data import PARTS, use_folder
 from swin_dense.config.read import read_config
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.log import quieten_mmengine
@@ -22,7 +23,9 @@ SIDES = (OURS, 'stock')
 
 def data_config(name: str, settings: Settings) -> Config:
     config = read_config(name)
-    config.data.root = str(settings.ade if config.default_scope == 'mmseg' else settings.coco)
+    use_folder(config, settings.ade if config.default_scope == 'mmseg' else settings.coco, {}, ('train', 'test'))
+    dataset, labels = config.test_dataloader.dataset, PARTS[config.default_scope].labels
+    dataset.pipeline = [step for step in dataset.pipeline if step.type != labels]
     return config
 
 

@@ -13,13 +13,12 @@ from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine.log import quieten_mmengine
 
 
-def with_stock_heads(config: Config) -> Config:
-    return Config(as_plain(config.to_dict()) | {'fast': False})
-
-
 def stock_config(config: Config) -> Config:
-    config = with_stock_heads(config)
-    config.model.backbone = as_stock_swin(config.model.backbone)
+    config = Config(as_plain(config.to_dict()) | {'fast': False})
+    config.model.pop('pretrained', None)
+    if config.model.backbone.type == 'SwinDense':
+        config.model.backbone = as_stock_swin(config.model.backbone)
+    config.model.backbone.init_cfg = None
     if config.default_scope == 'mmdet':
         for step in sections(config.train_dataloader):
             if step.get('type') == 'LoadObjects':
@@ -28,6 +27,7 @@ def stock_config(config: Config) -> Config:
     config.model.data_preprocessor.bgr_to_rgb = True
     for step in sections([config.train_dataloader, config.test_dataloader]):
         if step.get('type') == 'ReadImage':
+            step.clear()
             step['type'] = 'LoadImageFromFile'
     return config
 

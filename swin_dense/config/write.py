@@ -12,9 +12,12 @@ from swin_dense.files import write_atomically
 
 def write_config(config: Config, path: Path) -> None:
     """Write a config that needs no other file."""
-    text = ''.join(f'{name} = {_source(value, 0)}\n' for name, value in as_plain(config.to_dict()).items())
     with write_atomically(path) as file:
-        file.write(text.encode())
+        file.write(config_text(config).encode())
+
+
+def config_text(config: Config) -> str:
+    return ''.join(f'{name} = {_source(value, 0)}\n' for name, value in as_plain(config.to_dict()).items())
 
 
 def _source(value: Any, depth: int) -> str:

@@ -76,6 +76,8 @@ def _identity(meta: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
         'the seed': config['randomness']['seed'],
         'the classes': meta['dataset_meta']['classes'],
         'model': model,
+        # The optimiser's state follows the layout of the Swin that was built.
+        'fast': config.get('fast', True) or not model.get('backbone', {}).get('type', '').endswith('SwinTransformer'),
         'optim_wrapper': wrapper,
         'train_dataloader': {key: loader.get(key) for key in ('dataset', 'sampler', 'batch_sampler')},
     }

@@ -7,11 +7,11 @@ from mmseg.models import SegTTAModel
 from mmseg.structures import SegDataSample
 
 from swin_dense.apis.build import build_model
-from swin_dense.benchmark.stock import with_stock_heads
 from swin_dense.fast import conv
 from swin_dense.fast.seg.segmentor import SemanticTTA
 from tests.helpers import assert_near, randomise
 from tests.reduced import reduced_config
+from tests.twins import plain
 
 
 @pytest.fixture(params=[False, True], ids=['centres', 'corners'])
@@ -20,7 +20,7 @@ def models(request, monkeypatch):
     config = reduced_config('upernet_swin_t_ade20k', classes=7)
     config.model.decode_head.update(dropout_ratio=0, align_corners=request.param)
     config.model.auxiliary_head.dropout_ratio = 0
-    ours, stock = randomise(build_model(config)), build_model(with_stock_heads(config))
+    ours, stock = randomise(build_model(config)), build_model(plain(config))
     stock.load_state_dict(ours.state_dict())
     assert (type(ours.decode_head).__name__, type(stock.decode_head).__name__) == ('FastUPerHead', 'UPerHead')
     return ours, stock

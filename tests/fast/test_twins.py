@@ -5,15 +5,17 @@ import copy
 import numpy as np
 import pytest
 import torch
-from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
 
 from swin_dense import UserError, load_weights
 from swin_dense.apis.build import build_model
 from swin_dense.apis.choices import describe_choices
-from swin_dense.backbone import SwinDense
+from swin_dense.apis.train import train
+from swin_dense.backbone import SwinDense, as_stock_swin
+from swin_dense.config.read import read_config
 from swin_dense.config.tree import sections
+from swin_dense.config.write import write_config
 from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.fast.layers import Twin
 from swin_dense.fast.twins import TWINS, stock_name, stock_named, with_twins
@@ -22,13 +24,9 @@ from tests.helpers import assert_near
 from tests.reduced import reduced_config
 from tests.stock import narrowed, stock_config
 from tests.test_configs import batch
-from tests.twins import steady
+from tests.twins import plain, steady
 
 UPERNET = 'mmseg::swin/swin-tiny-patch4-window7-in1k-pre_upernet_8xb2-160k_ade20k-512x512.py'
-
-
-def plain(config):
-    return Config(config.to_dict() | {'fast': False})
 
 
 def built(config):
@@ -98,7 +96,7 @@ def test_a_name_is_read_in_its_scope(neck, expected):
         ('model.backbone.norm_cfg', dict(type='LN', eps=1e-6), 'norm_cfg'),
         ('model.backbone.use_abs_pos_embed', True, 'absolute'),
         ('model.backbone.windowsize', 7, 'windowsize'),
-        ('model.backbone.init_cfg.checkpoint', 'mmcls://swin', 'mmcls://swin'),
+        ('model.backbone.init_cfg.type', 'Kaiming', 'init_cfg'),
         ('optim_wrapper.constructor', 'LearningRateDecayOptimizerConstructor', 'LearningRateDecay'),
         ('activation_checkpointing', ['backbone.stages.2'], 'activation_checkpointing'),
     ],
@@ -194,7 +192,9 @@ def test_any_head_keeps_losses_and_boxes_in_float32(name):
     for section in sections(config.model):
         section.update(dict.fromkeys(section.keys() & {'score_thr'}, 0) | dict.fromkeys(section.keys() & {'num'}, 12))
         section.update(dict.fromkeys(section.keys() & {'num_points'} if 'oversample_ratio' in section else (), 50))
+    torch.manual_seed(0)
     model = copy.deepcopy(build_model(config))
+    model.init_weights()
     with torch.autocast('cpu', torch.bfloat16), torch.no_grad():
         terms = model.parse_losses(model(**model.data_preprocessor(batch(config.default_scope), True), mode='loss'))[1]
         prediction = model.eval().test_step(batch(config.default_scope))[0]
@@ -231,3 +231,13 @@ def test_doctor_gives_each_class_and_path_with_its_reason():
     ):
         assert line in lines
     assert 'MaskIoUHead' in lines[-1]
+
+
+def test_a_run_on_a_stock_swin_resumes_only_with_the_same_backbone(tiny, tmp_path):
+    config = read_config(tiny['seg']['config'])
+    config.model.backbone = as_stock_swin(config.model.backbone)
+    write_config(config, tmp_path / 'stock.py')
+    options = dict(config=tmp_path / 'stock.py', data=tiny['seg']['data'], work_dir=tmp_path / 'run', resume=True)
+    train(iters=1, **options)
+    with pytest.raises(UserError, match='other settings: fast'):
+        train(iters=2, cfg_options={'fast': False}, **options)
