@@ -22,12 +22,14 @@ def read_folder(
     *,
     splits: Sequence[str] = ('train', 'val'),
     held_out: Collection[str] | None = None,
+    skip_missing: bool = False,
     **options: Any,
 ) -> DatasetSpec:
     """Read and check a folder. `options` are the fields of `Options`; `splits=('val',)` is enough for testing.
 
     `held_out` is an earlier result's `held_out`. It takes the place of a newly drawn split, unless the folder has none
-    of those images.
+    of those images. With `skip_missing`, an image that the labels list but that is gone is a warning and not an error,
+    so that a run can go on without it.
 
     A folder that cannot be understood raises UserError. Every other problem is among the result's findings.
     """
@@ -38,6 +40,7 @@ def read_folder(
     if not root.is_dir():
         raise UserError(f'{root} is not a folder. Give the folder that holds the images and their labels.')
     folder = Folder(root, Options(**options), tuple(splits))
+    folder.skip_missing = skip_missing
     with _without_collection():
         spec = read_labels(folder)
         if 'val' not in spec.splits:

@@ -57,6 +57,7 @@ class Folder:
         self.accounted: set[str] = set()  # images that are in no sample, for a reason that has been given
         self.with_empty_objects: set[Path] = set()  # images whose labels had an object without extent
         self.test_set_aside = False
+        self.skip_missing = False
 
     @cached_property
     def files(self) -> list[str]:
@@ -100,6 +101,13 @@ class Folder:
         """Name a label file that is not read. The test split has a note of its own."""
         if 'train' in self.splits and not (self.test_set_aside and self.split_of(file) == 'test'):
             self.report('warning', file, f'{file} is not used: {reason}', f'unused label files ({reason[:-1]})')
+
+    def report_missing(self, file: str, name: str, problem: str) -> None:
+        """`file` lists an image that cannot be found."""
+        if self.skip_missing:
+            self.report('warning', file, 'is missing, and is left out.', 'missing images', name)
+        else:
+            self.report('error', file, f'the image {name} {problem}', 'missing images')
 
     def contains(self, file: str, *marks: bytes) -> bool:
         """Tell one tool's file from another's without parsing it."""

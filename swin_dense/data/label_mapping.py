@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -24,7 +25,7 @@ class LabelMapping:
     labels: dict[int, int | None]  # by value; None is ignored
     num_classes: int
     palette_colours: bool = False  # a palette image is read by its colours, not its indices
-    blurred: bool = False  # each pixel is the nearer of 0 and 255
+    blurred: int | None = None  # the foreground's value in blurred masks: each pixel is the nearer of it and 0
 
     def read(self, mask_path: str | Path) -> np.ndarray:
         """(H, W) labels, with `ignore_index(num_classes)` for ignored pixels."""
@@ -50,7 +51,7 @@ class LabelMapping:
     def _values(self, mask_path: str | Path) -> np.ndarray:
         with open_image(mask_path) as image:
             if self.blurred:
-                return (grey_levels(image) >= 128) * np.uint8(255)
+                return np.where(shares_of(mask_colours(image), self.blurred) >= 128, self.blurred, 0)
             values = read_values(image, mask_path)
             return palette_values(image).take(values) if self.palette_colours and image.mode == 'P' else values
 
@@ -92,12 +93,24 @@ def count_labels(sample: Sample, label_map: np.ndarray, num_classes: int) -> Non
     sample.mask_checksum = zlib.crc32(label_map.data)
 
 
-def grey_levels(image: Image.Image) -> np.ndarray:
-    """(H, W) brightness of an open mask, with transparent pixels black."""
-    grey = np.asarray(image.convert('L'))
+def mask_colours(image: Image.Image) -> np.ndarray:
+    """(H, W) grey or (H, W, 3) colours of an open mask, with transparent pixels black."""
+    pixels = np.asarray(image if image.mode == 'L' else image.convert('RGB'))
     if image.mode in ('RGBA', 'LA'):
-        grey = grey * (np.asarray(image.getchannel('A')) > 0)
-    return np.ascontiguousarray(upright(grey, orientation(image)))
+        pixels = pixels * (np.asarray(image.getchannel('A')) > 0)[..., None]
+    return np.ascontiguousarray(upright(pixels, orientation(image)))
+
+
+def shares_of(colours: np.ndarray, value: int) -> np.ndarray:
+    """How far each pixel lies on the way from black to the colour of `value`, from 0 to 255."""
+    if colours.ndim == 2 and value == 255:
+        return colours
+    goal = channels(value)
+    return cv2.transform(np.dstack([colours] * 3) if colours.ndim == 2 else colours, goal[None] * 255 / (goal @ goal))
+
+
+def channels(value: int) -> np.ndarray:
+    return np.array([value] * 3 if value < COLOUR else [value >> shift & 255 for shift in (16, 8, 0)])
 
 
 def read_values(image: Image.Image, path: str | Path) -> np.ndarray:
@@ -132,4 +145,4 @@ def colour_values(colours: np.ndarray) -> np.ndarray:
 def describe(value: int) -> str:
     if value < COLOUR:
         return f'value {value}'
-    return f'colour {value >> 16 & 255} {value >> 8 & 255} {value & 255}'
+    return 'colour {} {} {}'.format(*channels(value))

@@ -60,7 +60,7 @@ class ImageFinder:
     def claim(self, file: str, match: Match) -> Path | None:
         """Take the image for the labels in `file`, or report why not."""
         if match.image is None:
-            self.folder.report('error', file, f'the image {match.name} {match.problem}', 'missing images')
+            self.folder.report_missing(file, match.name, match.problem)
             return None
         other = self._owners.setdefault(match.image, match.name)
         if other != match.name and not _same_name(other, match.name):
@@ -75,7 +75,7 @@ class ImageFinder:
         # val/1.jpg must not stand in for a missing train/1.jpg. But all splits may draw on one folder called train.
         split = named_split(file)
         matches = [self._search(file, name, split) for name in names]
-        if split and not any(match.candidates for match in matches):
+        if split and stated and not any(match.candidates for match in matches):
             matches = [self._search(file, name, None) for name in names]
         groups = defaultdict(list)
         for match in matches:

@@ -48,6 +48,7 @@ class Sample:
     mask_labels: tuple[int, ...] = ()  # the labels that occur in a semantic mask
     mask_pixels: tuple[int, ...] = ()  # how many pixels each of them has
     mask_checksum: int = 0  # of a semantic mask's values
+    source: Path | None = None  # the label file that the image was unpacked from, which stands for it in a split
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class DatasetSpec:
         return self.relative_paths('val') if self.made_split else None
 
     def relative_paths(self, split: str) -> list[str]:
-        return [relative_path(sample.path, self.root) for sample in self.splits[split]]
+        return [relative_path(sample.source or sample.path, self.root) for sample in self.splits[split]]
 
     def image_digest(self, split: str) -> str:
         """Changes when the split gains, loses or reorders images, but not when the folder moves."""

@@ -32,7 +32,8 @@ def hold_out(folder: Folder, spec: DatasetSpec, stored: Collection[str] = ()) ->
 def _draw(folder: Folder, samples: list[Sample]) -> list[bool]:
     """Choose by a hash of the relative paths, which no library version, file order or location changes."""
     # Roboflow's augmented copies of one photograph, NAME.rf.HASH.jpg, must stay on one side.
-    names = [sample.path.as_posix().removeprefix(folder.root.as_posix()).partition('.rf.')[0] for sample in samples]
+    paths = ((sample.source or sample.path).as_posix() for sample in samples)
+    names = [path.removeprefix(folder.root.as_posix()).partition('.rf.')[0] for path in paths]
     sources = [hashlib.sha256(os.fsencode(name)).digest() for name in names]
     # Objects that cleaning has left out still count, so that the choice rests on the files and not on our rules.
     labelled = [bool(sample.instances) or sample.path in folder.with_empty_objects for sample in samples]

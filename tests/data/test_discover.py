@@ -142,3 +142,11 @@ def test_public_sets_open_as_published(shared, name, layout, classes, sizes):
     spec = read_folder(shared / 'data' / name)
     spec.raise_on_errors()
     assert (spec.layout, len(spec.classes), list(map(len, spec.splits.values()))) == (layout, classes, sizes)
+
+
+def test_a_removed_image_can_be_skipped(tmp_path):
+    (write_coco(tmp_path) / 'train2017/2.jpg').unlink()
+    assert errors(tmp_path)
+    spec = read_folder(tmp_path, skip_missing=True)
+    assert names(spec)['train'] == ['1.jpg', '3.jpg', '4.jpg']
+    assert [(finding.level, '2.jpg' in finding.message) for finding in spec.findings] == [('warning', True)]

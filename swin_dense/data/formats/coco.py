@@ -23,7 +23,8 @@ def find(folder: Folder) -> list[str]:
     stems = set(map(stem_of, folder.images)) if files else set()
 
     def counts(file: str) -> bool:
-        if name_of(file).startswith('instances_') or folder.contains(file, b'"images"', b'"file_name"'):
+        standard = name_of(file).startswith('instances_') and stem_of(file) not in stems
+        if standard or folder.contains(file, b'"images"', b'"file_name"'):
             return True
         likely = stem_of(file) not in stems and re.search(
             'annot|coco|label|result|train|val|test', stem_of(file).lower()
@@ -92,6 +93,12 @@ def _choose_files(folder: Folder, files: list[str]) -> dict[str, list[str]]:
         chosen[split] = candidates
     for file in sorted(set(files).difference(*chosen.values())):
         folder.report_unused(file, '--train-split and --val-split choose the files.')
+    for file in sorted(set(folder.files_ending('.json')).difference(files)):
+        if name_of(file).startswith(_OTHER_TASKS):
+            if 'train' in folder.splits:
+                folder.report('note', file, f'{file} is for another task, and is not used.', 'such files')
+        elif folder.contains(file, b'"annotations"', b'"categories"'):
+            folder.report_unused(file, 'it lists no images.')
     return chosen
 
 

@@ -53,7 +53,7 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
             place = f'{file}/{subset}'
             for (name, frame), match in zip(frames.items(), finder.match(place, list(frames)), strict=True):
                 records = ((f'shape {number} of {name}', item) for number, item in enumerate(frame.elements, 1))
-                found = read_shapes(folder, file, records, partial(_shape, frame.size))
+                found = read_shapes(records, partial(_shape, frame.size))
                 drawings.append(Drawing(file, match, frame.size, found, part_of(folder, place, match)))
     return assemble(finder, drawings, list(filter(None, classes)))
 

@@ -1,5 +1,6 @@
 """From named shapes drawn on images to a data set: what the readers of VOC, CVAT, labelme and Label Studio share."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from swin_dense.data.label_mapping import PaintedMapping, count_labels
 from swin_dense.data.locate import ImageFinder, Match
 from swin_dense.data.names import parent_of
 from swin_dense.data.objects import BadObject
-from swin_dense.data.spec import DatasetSpec, Instance, Sample
+from swin_dense.data.spec import DatasetSpec, Instance, Sample, quoted
 from swin_dense.errors import UserError
 from swin_dense.rle import decode_crop, to_rle
 
@@ -35,6 +36,7 @@ class Drawing:
     shapes: list[Shape] = field(default_factory=list)  # from the bottom to the top
     part: str | None = None  # as `Folder.split_of` names it
     required: bool = True  # or else the file is only left over from a deleted image
+    holds_image: bool = False  # the image has been unpacked from the file
 
 
 def part_of(folder: Folder, place: str, image: Match) -> str | None:
@@ -42,10 +44,8 @@ def part_of(folder: Folder, place: str, image: Match) -> str | None:
     return folder.split_of(f'{parent_of(image.image or "")}/{place}')
 
 
-def read_shapes(
-    folder: Folder, file: str, records: Iterable[tuple[str, Record]], read: Callable[[Record], Shape]
-) -> list[Shape]:
-    """Apply `read` to each (place, record), and report those that give no shape."""
+def read_shapes(records: Iterable[tuple[str, Record]], read: Callable[[Record], Shape]) -> list[Shape]:
+    """Apply `read` to each (place, record). It may raise BadObject."""
     shapes = []
     for at, record in records:
         try:
@@ -53,15 +53,22 @@ def read_shapes(
             shape.name, shape.at = shape.name.strip(), at
             if not (shape.name or objects.is_empty(shape.box)):
                 raise BadObject('has no class. Label it and export again')
-            shapes.append(shape)
-        except NotFinite:
-            objects.report_not_finite(folder, file, at)
-        except NoArea as error:
-            message = f'is of the type "{error}", which outlines no object, and is left out.'
-            folder.report('warning', file, message, 'shapes without an area', at)
         except BadObject as error:
-            folder.report('error', file, f'{error}.', 'bad objects', at)
+            shape = Shape(objects.NOWHERE, at=at, problem=error.with_traceback(None))
+        shapes.append(shape)
     return shapes
+
+
+def _sound_shapes(folder: Folder, drawing: Drawing) -> list[Shape]:
+    for shape in drawing.shapes:
+        if isinstance(shape.problem, NotFinite):
+            objects.report_not_finite(folder, drawing.file, shape.at)
+        elif isinstance(shape.problem, NoArea):
+            message = f'is of the type "{shape.problem}", which outlines no object, and is left out.'
+            folder.report('warning', drawing.file, message, 'shapes without an area', shape.at)
+        elif shape.problem:
+            folder.report('error', drawing.file, f'{shape.problem}.', 'bad objects', shape.at)
+    return [shape for shape in drawing.shapes if not shape.problem]
 
 
 def assemble(finder: ImageFinder, drawings: list[Drawing], declared: Sequence[str] = ()) -> DatasetSpec:
@@ -82,6 +89,7 @@ def assemble(finder: ImageFinder, drawings: list[Drawing], declared: Sequence[st
     pairs = {split: _read_samples(finder, parts[part]) for split, part in chosen.items()}
     splits = {split: [sample for _, sample in pairs[split]] for split in pairs}
     drawn = [pair for split in pairs.values() for pair in split]
+    _check_slips(folder, [drawing for drawing, _ in drawn], used)
     if folder.options.task == 'semantic':
         return _paint(folder, drawn, classes, splits)
     cleaner, labels = objects.ObjectCleaner(folder), {name: label for label, name in enumerate(classes)}
@@ -92,6 +100,20 @@ def assemble(finder: ImageFinder, drawings: list[Drawing], declared: Sequence[st
             cleaner.add(drawing.file, shape.at, sample, item)
     task = objects.settle_task(folder, splits)
     return DatasetSpec(folder.root, task, classes, splits, list(range(1, len(classes) + 1)))
+
+
+def _check_slips(folder: Folder, drawings: list[Drawing], names: set[str]) -> None:
+    """Class names are typed by hand, and a converter may leave coordinates as fractions."""
+    spellings = defaultdict(list)
+    for name in sorted(names):
+        spellings[re.sub(r'[\s_-]', '', name.lower())].append(name)
+    for alike in (alike for alike in spellings.values() if len(alike) > 1):
+        files = ([d.file for d in drawings if any(shape.name == name for shape in d.shapes)] for name in alike)
+        message = f'{quoted(alike)} count as different classes. If they are one, spell them alike.'
+        folder.report('warning', (min(files, key=len) or [''])[0], message)
+    boxes = [shape.box for drawing in drawings for shape in drawing.shapes if not objects.is_empty(shape.box)]
+    if boxes and all(max(box) <= 1 for box in boxes):
+        folder.report('error', drawings[0].file, 'the coordinates look like fractions of the image. Give pixels.')
 
 
 def _read_samples(finder: ImageFinder, drawings: list[Drawing]) -> list[tuple[Drawing, Sample]]:
@@ -109,7 +131,9 @@ def _read_samples(finder: ImageFinder, drawings: list[Drawing]) -> list[tuple[Dr
     pairs: list[tuple[Drawing, Sample]] = []
     for (path, drawing), header in zip(owners.items(), folder.inspect_images(list(owners)), strict=True):
         if header and (drawing.size is None or folder.check_size(path, header, drawing.size, drawing.file)):
-            pairs.append((drawing, Sample(len(pairs) + 1, path, header.width, header.height)))
+            source = folder.root / drawing.file if drawing.holds_image else None
+            sample = Sample(len(pairs) + 1, path, header.width, header.height, source=source)
+            pairs.append((replace(drawing, shapes=_sound_shapes(folder, drawing)), sample))
     return pairs
 
 

@@ -64,7 +64,7 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
             if size is None and chosen.regions and match.image:
                 size = image_size(folder.root / match.image)
             records = ((f'region {number} of {chosen.task}', item) for number, item in enumerate(chosen.regions, 1))
-            found = read_shapes(folder, file, records, partial(_shape, size)) if size else []
+            found = read_shapes(records, partial(_shape, size)) if size else []
             drawings.append(Drawing(file, match, size, found, part_of(folder, file, match)))
     return assemble(finder, drawings)
 
@@ -202,7 +202,7 @@ def read_brushes(folder: Folder, files: list[str]) -> DatasetSpec:
         file = latest[0][0]
         size = image_size(folder.root / file)
         records = ((name_of(path), (folder.root / path, name)) for path, name in latest)
-        found = read_shapes(folder, file, records, partial(_brush_shape, size))
+        found = read_shapes(records, partial(_brush_shape, size))
         drawings.append(Drawing(file, match, size, found, part_of(folder, parent_of(file), match)))
     return assemble(finder, drawings)
 

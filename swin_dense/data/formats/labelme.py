@@ -1,12 +1,15 @@
 """Reading labelme's files: a JSON file of shapes for each image. AnyLabeling and X-AnyLabeling write them too."""
 
 import base64
+import hashlib
 import io
 import json
 import math
+import os
 import posixpath
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,6 +26,7 @@ from swin_dense.data.names import is_absolute, name_of, parent_of, without_suffi
 from swin_dense.data.objects import BadObject
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.errors import UserError
+from swin_dense.files import write_atomically
 
 LINE_WIDTH = 10  # of lines and dots in a label map, as in labelme's own conversion
 
@@ -65,7 +69,7 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
             content = _parse(folder, file)
             size = (content.image_width, content.image_height) if content.image_width and content.image_height else None
             records = ((f'shape {number}', record) for number, record in enumerate(content.shapes, 1))
-            found = read_shapes(folder, file, records, partial(_shape, size, folder.options.task == 'semantic'))
+            found = read_shapes(records, partial(_shape, size, folder.options.task == 'semantic'))
             contents.append((file, size, found, bool(content.image_data)))
             name = (content.image_path or name_of(without_suffix(file))).replace('\\', '/')
             names.append(name if is_absolute(name) else posixpath.normpath(posixpath.join(place, name)))
@@ -73,7 +77,10 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
         namesakes = finder.match(f'{place}/', list(map(without_suffix, group)), stated=False)
         for (file, size, found, embedded), *matches in zip(contents, stated, namesakes, strict=True):
             image = _choose_image(folder, file, *matches, embedded=embedded)
-            drawings.append(Drawing(file, image, size, found, part_of(folder, place, image), required=embedded))
+            drawing = Drawing(file, image, size, found, part_of(folder, place, image), required=False)
+            if embedded and not image.image:
+                image.image, drawing.holds_image = _unpack(folder, file).as_posix(), True
+            drawings.append(drawing)
     return assemble(finder, drawings)
 
 
@@ -89,14 +96,27 @@ def _parse(folder: Folder, file: str) -> LabelmeFile:
 def _choose_image(folder: Folder, file: str, stated: Match, namesake: Match, *, embedded: bool) -> Match:
     """imagePath wins. It goes stale when files are renamed, and then the picture inside the file can tell."""
     if not namesake.image or stated.image == namesake.image:
-        if embedded and not stated.image:
-            stated.problem += ' The file holds a copy of it, which labelme_export_json writes out.'
         return stated
     if stated.image and not (embedded and _shows(folder, file, namesake.image, stated.image)):
         return stated
     message = f'has the imagePath {stated.name}, but is taken for {namesake.image}, whose name it has.'
     folder.report('note', file, message, 'outdated file names')
     return namesake
+
+
+def _unpack(folder: Folder, file: str) -> Path:
+    """Write the picture inside the file to the user's cache, since the data folder is never changed."""
+    try:
+        content = base64.b64decode(_parse(folder, file).image_data or '')
+    except ValueError as error:
+        raise UserError(f'{folder.root / file} has damaged imageData, and its image is missing. Add it.') from error
+    cache = Path(os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache', 'swin_dense', 'images').absolute()
+    path = cache / hashlib.sha256(os.fsencode(file) + content).hexdigest()[:32] / name_of(without_suffix(file))
+    if not path.exists():
+        with write_atomically(path) as stream:
+            stream.write(content)
+    folder.report('note', file, f'has no image file, so the picture inside it is unpacked to {cache}.', 'such files')
+    return path
 
 
 def _shows(folder: Folder, file: str, image: str, other: str) -> bool:

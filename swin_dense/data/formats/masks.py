@@ -12,7 +12,7 @@ from swin_dense.data.formats.class_list import ClassList, read_class_list
 from swin_dense.data.formats.mask_pairs import Pairs, find_masks, pair_masks
 from swin_dense.data.formats.mask_scan import Scan, are_blurred, scan_mask, stray_values
 from swin_dense.data.formats.mask_values import Evidence, Layout, Names, name_values
-from swin_dense.data.label_mapping import COLOUR, LabelMapping, describe
+from swin_dense.data.label_mapping import COLOUR, LabelMapping, channels, describe
 from swin_dense.data.spec import DatasetSpec, Sample, quoted
 from swin_dense.errors import UserError
 
@@ -25,21 +25,21 @@ def read(folder: Folder, masks: list[str]) -> DatasetSpec:
 
 
 def read_pairs(folder: Folder, pairs: Pairs, listed: ClassList | None, layout: Layout) -> DatasetSpec:
-    parts, options = folder.choose_splits(pairs), folder.options
-    two_classes = 'ignore' not in (options.mask_zero, options.mask_255) and (
-        not listed or (len(listed.names) <= 2 and set(listed.values or ()) <= {0, 255})
-    )
+    parts, foreground = folder.choose_splits(pairs), _foreground(folder, listed)
+    for mask in (mask for _, mask in pairs.get(None, []) if mask and 'train' in pairs):
+        folder.report_unused(mask, 'it is in no split.')
+        folder.accounted.add(mask)
     scans: dict[Path, Scan] = {}
-    splits = {split: _read_split(folder, pairs[part], scans, two_classes) for split, part in parts.items()}
+    splits = {split: _read_split(folder, pairs[part], scans, foreground) for split, part in parts.items()}
     evidence = list(scans.values())
     stated = {*listed.values, *([0] if layout == 'ade' else [])} if listed and listed.values else set()
     if 'train' not in parts and not (0 in stated and all(scan.pixels.keys() <= stated | {255} for scan in evidence)):
         # Testing must read the values as training did, and the validation masks alone may lack a class.
         training = [folder.root / mask for _, mask in pairs.get('train', pairs.get(None, [])) if mask]
-        evidence += filter(None, Folder(folder.root).read_each(partial(scan_mask, two_classes=two_classes), training))
-    blurred = two_classes and are_blurred(evidence, named=bool(listed))
+        evidence += filter(None, Folder(folder.root).read_each(partial(scan_mask, foreground=foreground), training))
+    blurred = foreground if foreground and are_blurred(evidence, foreground, named=bool(listed)) else None
     if blurred:
-        _sharpen(folder, scans, evidence)
+        _sharpen(folder, scans, evidence, blurred)
     _refuse_smeared(folder, scans)
     evidence = [scan for scan in evidence if not scan.smeared]
     if not scans or any(scan.smeared for scan in scans.values()):
@@ -65,7 +65,7 @@ def read_pairs(folder: Folder, pairs: Pairs, listed: ClassList | None, layout: L
 
 
 def _read_split(
-    folder: Folder, pairs: list[tuple[str, str | None]], scans: dict[Path, Scan], two_classes: bool
+    folder: Folder, pairs: list[tuple[str, str | None]], scans: dict[Path, Scan], foreground: int | None
 ) -> list[Sample]:
     for image, mask in pairs:
         if mask is None:
@@ -75,7 +75,7 @@ def _read_split(
     samples: list[Sample] = []
     headers, scanned = (
         folder.inspect_images(images),
-        folder.read_each(partial(scan_mask, two_classes=two_classes), masks),
+        folder.read_each(partial(scan_mask, foreground=foreground), masks),
     )
     for path, mask_path, header, scan in zip(images, masks, headers, scanned, strict=True):
         if scan:
@@ -85,14 +85,23 @@ def _read_split(
     return samples
 
 
-def _sharpen(folder: Folder, scans: dict[Path, Scan], evidence: Sequence[Scan]) -> None:
-    """Restate the scans as they are when each pixel goes to the nearer of black and white."""
+def _foreground(folder: Folder, listed: ClassList | None) -> int | None:
+    """The value beside 0, if the masks may have just those two classes and it is bright enough to survive a blur."""
+    values = set(listed.values or ()) - {0} if listed else set()
+    if 'ignore' in (folder.options.mask_zero, folder.options.mask_255) or len(values) > 1:
+        return None
+    value = values.pop() if values else 255
+    return value if 100 <= channels(value).max() <= 255 and (not listed or len(listed.names) <= 2) else None
+
+
+def _sharpen(folder: Folder, scans: dict[Path, Scan], evidence: Sequence[Scan], foreground: int) -> None:
+    """Restate the scans as they are when each pixel goes to the nearer of 0 and the foreground."""
     for path, scan in scans.items():
-        if scan.pixels.keys() - {0, 255}:
-            message = 'is blurred by JPEG or by smooth resizing, so values from 128 count as 255, and the others as 0.'
+        if scan.pixels.keys() - {0, foreground}:
+            message = f'is blurred by JPEG or by resizing. Each pixel takes the nearer of 0 and {describe(foreground)}.'
             folder.report('warning', path, message, 'blurred masks')
     for scan in evidence:
-        counts = {0: scan.size[0] * scan.size[1] - (scan.white or 0), 255: scan.white}
+        counts = {0: scan.size[0] * scan.size[1] - (scan.covered or 0), foreground: scan.covered}
         scan.pixels, scan.palette, scan.smeared = {value: n for value, n in counts.items() if n}, {}, False
 
 

@@ -32,6 +32,7 @@ class Shape:
     at: str = ''  # its place in the file
     group: object = None  # outlines of one class and group are one object
     crowd: bool = False
+    problem: BadObject | None = None  # why it is empty; told only if its image is used
 
 
 def numbers(values: Iterable[Any]) -> list[float]:

@@ -46,7 +46,7 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
                 folder.report_unused(file, 'it is not Pascal VOC.')
                 continue
             records = ((f'object {number}', item) for number, item in enumerate(root.findall('object'), 1))
-            drawings.append(Drawing(file, match, _size(folder, file, root), read_shapes(folder, file, records, _shape)))
+            drawings.append(Drawing(file, match, _size(folder, file, root), read_shapes(records, _shape)))
             stated.append(name_of((root.findtext('filename') or '').strip().replace('\\', '/')))
             if '.' in (root.findtext('object/bndbox/xmin') or '') or root.findtext('owner/name') == 'Label Studio':
                 continuous.add(file)

@@ -64,7 +64,7 @@ def _apply_lists(folder: Folder, by_folder: Pairs) -> Pairs:
                     pairs[listed].append((image, mask))
     for (file, part), names in lists.unmatched().items():
         for name in names if part != 'test' and lists.tasks == {'segmentation'} else ():
-            folder.report('error', file, f'the image {name} is missing. Add it, or remove its line.', 'missing images')
+            folder.report_missing(file, name, 'is missing. Add it, or remove its line.')
     return pairs
 
 

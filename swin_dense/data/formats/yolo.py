@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from swin_dense.data import objects
 from swin_dense.data.folder import Folder
 from swin_dense.data.formats.class_list import FILE_NAMES
 from swin_dense.data.formats.yolo_paths import Paths, label_files
-from swin_dense.data.names import SPLIT_WORD, name_of, parent_of, stem_of
+from swin_dense.data.names import SPLIT_WORD, name_of, named_split, parent_of, stem_of
 from swin_dense.data.objects import BadObject
 from swin_dense.data.spec import DatasetSpec, Instance, Level, Sample, quoted, relative_path
 from swin_dense.errors import UserError
@@ -86,6 +86,8 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
     spare = {folder.root / text for text in _texts(folder)}
     for split, images in parts.items():
         texts, others = label_files(folder, images)
+        if not any(texts):
+            texts = _elsewhere(folder, images)
         splits[split] = _read_split(folder, images, texts, labels, 'kpt_shape' in settings)
         used.update(texts)
         spare.update(others)
@@ -95,6 +97,18 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
     ids = {name: number for number, name in reversed(names.items())}
     task = objects.settle_task(folder, splits)
     return DatasetSpec(folder.root, task, classes, splits, [ids[name] for name in classes])
+
+
+def _elsewhere(folder: Folder, images: list[Path]) -> list[Path | None]:
+    """Where no label file is in its usual place: the one of the image's name, if nothing else has that name."""
+    texts = _texts(folder)
+    counts = Counter(map(stem_of, [*folder.images, *texts]))
+    single = {stem_of(text): text for text in texts if counts[stem_of(text)] == 2}
+    found = []
+    for image in images:
+        text, split = single.get(image.stem), named_split(parent_of(relative_path(image, folder.root)))
+        found.append(folder.root / text if text and split in (None, named_split(parent_of(text)) or split) else None)
+    return found
 
 
 def _read_settings(folder: Folder, file: str) -> dict[str, Any]:

@@ -111,8 +111,8 @@ def test_what_is_missing_or_damaged_is_named(tmp_path):
     scenes = make_scenes(0, ['polygon'])
     save(write_labelme(tmp_path, scenes) / 'train/unlabelled.jpg')
     assert 'train/unlabelled.jpg is not used' in said(read_folder(tmp_path), 'warning')
-    (tmp_path / f'val/{scenes[3].stem}.jpg').unlink()
-    assert f'{scenes[3].stem}.jpg is missing' in errors(tmp_path)[0]
+    write(tmp_path / 'val/copy.json', (tmp_path / f'val/{scenes[3].stem}.json').read_text())
+    assert 'and so does val/copy.json' in errors(tmp_path)[0]
     file = tmp_path / f'train/{scenes[0].stem}.json'
     for content in ('', file.read_text()[:90], json.dumps({'shapes': 1, 'imagePath': ''})):
         with pytest.raises(UserError, match=file.name):
@@ -125,3 +125,23 @@ def test_the_file_of_a_deleted_image_is_named_and_left_out(tmp_path):
     spec = read_folder(tmp_path)
     assert_same_objects(spec, [scenes[0], *scenes[2:]], 'instances')
     assert f'{scenes[1].stem}.json is not used' in said(spec, 'warning')
+
+
+def test_files_without_their_images_use_the_pictures_inside_them(tmp_path, monkeypatch):
+    monkeypatch.setenv('XDG_CACHE_HOME', str(tmp_path / 'cache'))
+    scenes = make_scenes(0, ['polygon'], splits='ab')
+    root = write_labelme(tmp_path / 'data', scenes)
+    pictures = {path.read_bytes() for path in root.glob('*/*.jpg')}
+    for path in root.glob('*/*.jpg'):
+        path.unlink()
+    before, spec = sorted(root.rglob('*')), read_folder(root)
+    assert_same_objects(spec, scenes, 'instances', made_split=True)
+    assert {sample.path.read_bytes() for samples in spec.splits.values() for sample in samples} == pictures
+    assert sorted(root.rglob('*')) == before
+    monkeypatch.setenv('XDG_CACHE_HOME', str(tmp_path / 'another'))
+    assert read_folder(root.rename(tmp_path / 'moved')).held_out == spec.held_out
+
+
+def test_names_that_differ_only_in_spelling_are_pointed_out(tmp_path):
+    write_labelme(tmp_path, make_scenes(0, ['polygon']), extra=[square('Fire_engine', 0)])
+    assert "shot 2.2.json: 'Fire_engine', 'fire engine' count as different" in said(read_folder(tmp_path), 'warning')

@@ -309,3 +309,18 @@ def test_a_mask_is_not_taken_from_another_camera(tmp_path):
     (tmp_path / 'masks/cam1/0.png').unlink(), (tmp_path / 'images/cam2/0.jpg').unlink()
     (error,) = errors(tmp_path)
     assert 'cam1/0.jpg: its mask is missing' in error
+
+
+@pytest.mark.parametrize('suffix', ['jpg', 'png'])
+def test_blurred_masks_of_a_stated_colour(tmp_path, suffix):
+    write_masks(tmp_path, from_zero, ['ground 0 0 0', 'crack 128 0 0'], mask=f'masks/{{split}}/{{n}}.{suffix}')
+    for path in tmp_path.glob('masks/*/*'):
+        pixels = cv2.GaussianBlur(disc(int(path.stem))[..., None] // 255 * np.uint8([128, 0, 0]), (3, 3), 0.5)
+        save(path, pixels, quality=95, subsampling=0)
+    spec = read_folder(tmp_path)
+    assert spec.classes == ['ground', 'crack']
+    for number, sample in enumerate(spec.splits['val']):
+        assert np.array_equal(spec.label_mapping.read(sample.mask_path), disc(number) // 255)
+    pixels[:10, :10] = (0, 128, 0)
+    save(path, pixels, quality=95, subsampling=0)
+    assert errors(tmp_path)

@@ -200,3 +200,12 @@ def test_voc_itself_has_boxes_for_all_images_masks_for_some_and_no_class_list(tm
     assert (spec.label_mapping.read(spec.splits['val'][0].mask_path)[0] == 255).all()
     assert 'unsegmented.jpg' in said(spec) and not said(spec, 'error')
     assert [read_folder(tmp_path, task=task).task for task in ('detection', 'instances')] == ['boxes', 'instances']
+
+
+def test_a_fault_in_a_split_that_is_not_read_does_not_stop_the_others(tmp_path):
+    scenes = make_scenes(0, ['box'])
+    write(write_voc(tmp_path, scenes) / 'ImageSets/Main/test.txt', 'extra')
+    write(tmp_path / 'Annotations/extra.xml', xml(scenes[0], filename='extra.jpg').replace('<xmin>', '<xmin>x'))
+    scenes[0].save(tmp_path / 'JPEGImages/extra.jpg')
+    assert_same_objects(read_folder(tmp_path), scenes, 'boxes')
+    assert 'extra.xml: object 1 has coordinates that are missing' in errors(tmp_path, val_split='test')[0]

@@ -168,3 +168,14 @@ def test_unused_files_are_named(tmp_path):
     assert all(name in said(read_folder(tmp_path)) for name in ('images/extra/9.jpg', 'labels/extra/9.txt'))
     save(tmp_path / 'images/val/1.png')
     assert 'fits both 1.jpg and 1.png' in errors(tmp_path)[0]
+
+
+def test_labels_in_an_unusual_place_are_taken_only_if_their_names_are_unique(tmp_path):
+    scenes = make_scenes(0, ['box'])
+    write(tmp_path / 'classes.txt', '\n'.join(NAMES))
+    for scene in scenes:
+        scene.save(tmp_path / f'{scene.split}/{scene.stem}.jpg')
+        write(tmp_path / f'obj_data/{scene.stem}.txt', rows(scene))
+    assert_same_objects(read_folder(tmp_path), scenes, 'boxes')
+    save(tmp_path / f'val/{scenes[0].stem}.jpg')
+    assert f'obj_data/{scenes[0].stem}.txt is not used' in said(read_folder(tmp_path), 'warning')
