@@ -108,7 +108,8 @@ def try_config(name: str, data: Path, work_dir: Path) -> str:
         cfg_options=dict(cheap_options(settings, factor)),
         device='cpu',
     )
-    trained = train(name, work_dir, iters=2, batch_size=2, **shared)
+    batch = sum(settings['train_dataloader'].get('sampler', {}).get('source_ratio', [2]))
+    trained = train(name, work_dir, iters=2, batch_size=batch, **shared)
     scored = evaluate(name, work_dir / 'last.pth', work_dir / 'test', **shared)
     model = swin_dense.load(work_dir / 'last.pth', device='cpu')
     result = model(next(shared['data'].rglob('*.jpg')))

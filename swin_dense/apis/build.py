@@ -93,7 +93,11 @@ def build_model(config: Config, synchronised: bool = False, full_outputs: bool =
     bitmap masks and `seg_logits`, for code other than ours to read.
     """
     with building(config, 'model'):
-        model = MODELS.build(with_twins(config)[0])
+        settings = with_twins(config)[0]
+        for part in sections(settings):
+            if part.get('type') == 'MMSyncBN':  # mmcv's own needs compiled operators, and has the same weights
+                part['type'] = 'SyncBN'
+        model = MODELS.build(settings)
     set_output_forms(model, full_outputs)
     predict_in_float32(model)
     return model if synchronised else revert_sync_batchnorm(model)
@@ -175,9 +179,9 @@ def check_later_parts(config: Config) -> None:
     """Refuse before training what only `test` and `predict` would stumble over."""
     registries = {'test_evaluator': METRICS, 'test_cfg': LOOPS, 'tta_model': MODELS}
     for key, registry in registries.items():
-        with building(config, key):
+        with building(config, key), registry.switch_scope_and_registry(None) as scoped:
             for part in metrics_of(config, 'test') if key == 'test_evaluator' else [config.get(key) or {}]:
-                if 'type' in part and not registry.get(part['type']):
+                if 'type' in part and not scoped.get(part['type']):
                     raise UserError(f'{key}: there is no {part["type"]}.')
     pipelines = [part['pipeline'] for part in sections(config.get('test_dataloader')) if 'pipeline' in part]
     for pipeline in filter(None, [*pipelines, config.get('tta_pipeline')]):

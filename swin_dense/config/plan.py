@@ -106,7 +106,9 @@ def length_key(loop: Any) -> str:
 
 
 def _loop_settings(config: Config) -> dict[str, Any]:
-    loop = as_plain(config.train_cfg)
+    loop = {
+        key: int(x) if isinstance(x, float) and x.is_integer() else x for key, x in as_plain(config.train_cfg).items()
+    }
     length, name = length_key(loop), loop.pop('type', None)
     if name not in (None, *_BY_EPOCH):
         raise UserError(f'Cannot run train_cfg.type={name!r}. Use {" or ".join(_BY_EPOCH)}, and hooks for the rest.')

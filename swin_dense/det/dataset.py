@@ -22,9 +22,13 @@ class DetectionFolder(FolderDataset):
 
     def __init__(self, skip_empty: bool = False, **arguments: Any) -> None:
         self.skip_empty = skip_empty
+        self.smallest = 0  # Narrower objects are ignored in training.
         super().__init__(**arguments)
 
-    def usable(self, samples: list[Sample], min_size: int = 0, filter_empty_gt: bool = False) -> list[Sample]:
+    def usable(
+        self, samples: list[Sample], min_size: int = 0, filter_empty_gt: bool = False, bbox_min_size: int | None = None
+    ) -> list[Sample]:
+        self.smallest = bbox_min_size or 0
         samples = super().usable(samples, min_size)
         labelled = [sample for sample in samples if any(map(_can_be_learnt, sample.instances))]
         if not labelled:
@@ -40,7 +44,11 @@ class DetectionFolder(FolderDataset):
 
     def labels(self, sample: Sample) -> dict[str, Any]:
         instances = [
-            {'bbox': list(item.box), 'bbox_label': item.label, 'ignore_flag': int(item.crowd)}
+            {
+                'bbox': list(item.box),
+                'bbox_label': item.label,
+                'ignore_flag': int(item.crowd or _side(item) < self.smallest),
+            }
             | ({} if item.segmentation is None else {'mask': item.segmentation})
             for item in sample.instances
             if self.test_mode or _can_be_learnt(item)
@@ -52,9 +60,13 @@ class DetectionFolder(FolderDataset):
         return np.array([sample.width >= sample.height for sample in self.samples])
 
 
-def _can_be_learnt(item: Instance) -> bool:
+def _side(item: Instance) -> float:
     x1, y1, x2, y2 = item.box
-    return item.area > 0 and min(x2 - x1, y2 - y1) >= 1
+    return min(x2 - x1, y2 - y1)
+
+
+def _can_be_learnt(item: Instance) -> bool:
+    return item.area > 0 and _side(item) >= 1
 
 
 @TRANSFORMS.register_module()

@@ -115,3 +115,12 @@ def test_other_classes_reset_their_layers_and_no_others(tmp_path, name, layers, 
     initialise(model := build_model(config), config, classes)
     reset = [key for key, value in model.state_dict().items() if not torch.equal(value, stored[key])]
     assert reset == [key for key in stored if any(layer in key for layer in layers)]
+
+
+def test_a_box_outside_the_image_has_an_empty_mask():
+    from mmdet.models.roi_heads.mask_heads import fcn_mask_head
+
+    import swin_dense.det  # noqa: F401
+
+    masks, _ = fcn_mask_head._do_paste_mask(torch.ones(1, 1, 4, 4), torch.tensor([[2.0, 30, 6, 40]]), 10, 10)
+    assert masks.shape == (1, 10, 10) and not masks.any()

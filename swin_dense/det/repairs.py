@@ -1,0 +1,24 @@
+"""Repairs to mmdet 3.3."""
+
+from typing import Any
+
+from mmdet.models import SSDHead
+from mmdet.models.roi_heads.mask_heads import fcn_mask_head
+from torch import Tensor
+
+_stock_paste, _stock_ssd_layers = fcn_mask_head._do_paste_mask, SSDHead._init_layers
+
+
+def _paste(masks: Tensor, boxes: Tensor, height: int, width: int, skip_empty: bool = True) -> Any:
+    """mmdet pastes only round the box on a CPU, and fails if that lies outside the image, as QueryInst's may."""
+    inside = (boxes[:, 2:] >= 0).all() and (boxes[:, :2] <= boxes.new_tensor([width, height])).all()
+    return _stock_paste(masks, boxes, height, width, skip_empty and bool(inside))
+
+
+def _ssd_layers(head: Any) -> None:
+    """Prediction looks at the head's `loss_cls`, which SSD never sets."""
+    _stock_ssd_layers(head)
+    head.loss_cls = None
+
+
+fcn_mask_head._do_paste_mask, SSDHead._init_layers = _paste, _ssd_layers
