@@ -1,10 +1,14 @@
-"""Line charts as inline SVG. The page's style sheet gives them their look."""
+"""Line charts, drawn by matplotlib. Titles and legends are HTML, so that names stay text in any script."""
 
+import base64
+import io
 from collections.abc import Mapping, Sequence
 from html import escape
 
+import matplotlib.style
 import numpy as np
-from matplotlib.ticker import MaxNLocator
+from matplotlib.figure import Figure
+from matplotlib.patches import Polygon
 
 Points = Sequence[tuple[float, float | None]]
 
@@ -12,57 +16,48 @@ COLOURS = (
     '#1769d2', '#e8710a', '#188a4a', '#d1305c', '#8250df', '#0a9aa8',
     '#a57a00', '#d062c0', '#6b7280', '#7a9a12', '#8a4b2a', '#1b2a6b',
 )  # fmt: skip
-_WIDTH, _HEIGHT = 440, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 420, 10, 218
+# matplotlib's defaults first, in place of whatever the user's own settings say.
+_STYLE: list = ['default', {
+    'svg.fonttype': 'none', 'svg.hashsalt': '', 'font.size': 8, 'axes.grid': True, 'grid.color': '#e3e7ed',
+    'axes.edgecolor': '#c5ccd6', 'axes.spines.top': False, 'axes.spines.right': False, 'lines.markersize': 4,
+    'axes.labelcolor': '#5b6575', 'xtick.color': '#5b6575', 'ytick.color': '#5b6575', 'axes.formatter.limits': (-3, 7),
+}]  # fmt: skip
 _MOST_POINTS = 300
 
 
+@matplotlib.style.context(_STYLE)
 def line_chart(title: str, series: Mapping[str, Points], x_label: str, *, unit_square: bool = False) -> str:
     """A figure with one line per series, or nothing if there are no finite values. `unit_square` fixes both axes."""
     lines = {name: line for name, points in series.items() if len(line := _finite_and_thinned(points))}
     if not lines:
         return ''
-    everything = np.vstack(list(lines.values()))
-    high = (1, 1) if unit_square else everything.max(axis=0)
-    low = min(0, everything[:, 1].min())
-    x_high = high[0] or 1
-    x_ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=not unit_square).tick_values(0, x_high)
-    y_ticks = np.asarray(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high[1] if high[1] > low else low + 1))
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        up = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        return round(_LEFT + x / x_high * (_RIGHT - _LEFT), 1), round(_BOTTOM - up * (_BOTTOM - _TOP), 1)
-
-    parts = [f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(x_label)}</text>']
-    for tick in y_ticks:
-        y = place(0, tick)[1]
-        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{tick:.4g}</text>')
-    for tick in (tick for tick in x_ticks if tick <= x_high * 1.001):
-        parts.append(f'<text x="{place(tick, 0)[0]}" y="{_BOTTOM + 17}" text-anchor="middle">{tick:,.8g}</text>')
-    legend = []
+    figure, legend = Figure((4.4, 2.6)), ''
+    axes = figure.add_axes((0.13, 0.16, 0.83, 0.78), xlabel=x_label)
     for index, (name, line) in enumerate(lines.items()):
-        paint, spots = COLOURS[index % len(COLOURS)], [place(x, y) for x, y in line]
-        path = ' '.join(f'{x},{y}' for x, y in spots)
-        parts.append(f'<polyline stroke="{paint}" points="{path}"><title>{escape(name)}</title></polyline>')
-        if len(spots) <= 20:
-            parts += [f'<circle cx="{x}" cy="{y}" r="3" fill="{paint}"/>' for x, y in spots]
-        legend.append(f'<span><i style="background:{paint}"></i>{escape(name)}</span>')
-    return (
-        f'<figure><figcaption>{escape(title)}</figcaption>'
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-        f'<div class="legend">{"".join(legend)}</div></figure>'
-    )
+        paint = COLOURS[index % len(COLOURS)]
+        axes.plot(*line.T, color=paint, marker='o' if len(line) <= 20 else '', clip_on=False, gid=f'series{index}')
+        legend += f'<span><i style="background:{paint}"></i>{escape(name)}</span>'
+    axes.locator_params('x', nbins=5, integer=not unit_square)
+    axes.update_datalim([(0, 0)])
+    high = 1 if unit_square else None
+    axes.set(xlim=(0, high), ylim=(min(0, axes.dataLim.ymin), high))
+    caption = f'<figcaption>{escape(title)}</figcaption>'
+    return f'<figure>{caption}{_image(figure, title)}<div class="legend">{legend}</div></figure>'
 
 
 def small_curve(caption: str, values: Sequence[float]) -> str:
-    """A thumbnail of values between 0 and 1, with the area under them filled."""
-    spots = zip(np.linspace(0, 100, len(values)), 70 - 70 * np.asarray(values), strict=True)
-    path = ' '.join(f'{x:.0f},{y:.0f}' for x, y in spots)
-    return (
-        f'<figure><svg viewBox="0 0 100 70" role="img"><polygon points="0,70 {path} 100,70"/></svg>'
-        f'<figcaption>{escape(caption)}</figcaption></figure>'
-    )
+    """A thumbnail of values between 0 and 1, with the area under them filled. Axes would take ten times as long."""
+    figure = Figure((1, 0.7), facecolor='#f3f5f8')
+    corners = [(0, 0), *zip(np.linspace(0, 1, len(values)), values, strict=True), (1, 0)]
+    figure.add_artist(Polygon(corners, facecolor='#b9d3f5', edgecolor=COLOURS[0]))
+    return f'<figure>{_image(figure, "")}<figcaption>{escape(caption)}</figcaption></figure>'
+
+
+def _image(figure: Figure, description: str) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format='svg', metadata=dict.fromkeys(('Creator', 'Date', 'Format', 'Type')))
+    content = base64.b64encode(file.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{content}">'
 
 
 def _finite_and_thinned(points: Points) -> np.ndarray:

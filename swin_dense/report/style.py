@@ -12,7 +12,7 @@ nav a { margin-right: 14px; color: #1769d2; text-decoration: none; display: inli
 p, small, .absent { color: #5b6575 }
 figure { margin: 0 }
 figcaption { font-weight: 600 }
-svg, img { display: block; width: 100% }
+img { display: block; width: 100% }
 
 .cards { display: flex; flex-wrap: wrap; gap: 10px; margin-bottom: 10px }
 .cards div { min-width: 128px; padding: 8px 14px; border-radius: 8px; background: #f3f5f8 }
@@ -22,14 +22,9 @@ svg, img { display: block; width: 100% }
 
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 22px 32px }
 .charts figure { max-width: 560px }
-svg text { font-size: 11px; fill: #5b6575 }
-.grid { stroke: #e3e7ed }
-polyline { fill: none; stroke-width: 1.7; stroke-linejoin: round }
-polyline:hover { stroke-width: 4 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 14px; padding-left: 12%; font-size: 13px }
 .legend i { display: inline-block; width: 14px; height: 4px; margin: 0 5px 3px 0 }
 .curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(104px, 1fr)); gap: 12px }
-.curves svg { background: #f3f5f8; fill: #b9d3f5; stroke: #1769d2 }
 .curves figcaption { font-size: 12px; font-weight: 400 }
 
 .scroll { width: fit-content; max-width: 100%; max-height: 85vh; overflow: auto }

@@ -1,3 +1,4 @@
+import base64
 import re
 from html.parser import HTMLParser
 
@@ -51,7 +52,7 @@ def full_report(name, classes):
 
 @pytest.mark.parametrize('classes', [2, 30])
 def test_names_stay_text_and_the_page_stands_alone(render, classes):
-    name = '"\'></title><script>猫</script>&amp;'
+    name = '"\'></title><script>猫</script>&amp;$\\frac$'
     page, plain = render(full_report(name, classes)), render(full_report('plain', classes))
     assert [(tag, list(attrs)) for tag, attrs in page.tags] == [(tag, list(attrs)) for tag, attrs in plain.tags]
     assert ''.join(page.text).count(name) == ''.join(plain.text).count('plain')
@@ -72,9 +73,10 @@ def test_missing_scores_are_not_shown_as_zero(render):
 
 def test_a_long_falling_loss_with_gaps_is_drawn_falling(render):
     history = [{'step': step, 'loss': np.inf if step == 7 else 1 / step} for step in range(1, 20_000)]
-    (line,) = render(Report('t', training=history)).all('polyline')
-    points = np.array(re.split('[ ,]', line['points']), float).reshape(-1, 2)
-    assert len(points) == 300
+    (chart,) = render(Report('t', training=history)).all('img')
+    line = re.search(r'id="series0">\s*<path d="([^"]*)', base64.b64decode(chart['src'].partition(',')[2]).decode())[1]
+    points = np.array(re.findall(r'[\d.]+', line), float).reshape(-1, 2)
+    assert 2 < len(points) <= 300
     assert (np.diff(points, axis=0) >= 0).all()
     assert points[0, 1] < points[-1, 1]
 
