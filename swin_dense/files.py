@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +12,6 @@ from swin_dense.errors import UserError
 
 MANIFEST = '.swin_dense_outputs'
 _APPENDED = 'log'  # in place of a digest: the file is only added to, so an edit to it is never lost
-_ZIP_DIRECTORY_BYTES = 1 << 20
 
 # Names the files in a folder that are evidently ours, though no manifest says so.
 Recogniser = Callable[[Path], Iterable[str]]
@@ -58,6 +56,7 @@ class OutputFolder:
 
     def __init__(self, path: Path, remedy: str = 'choose another place for the output') -> None:
         self.path, self.remedy = path, remedy
+        self._digests = self._read_manifest()
 
     def claim(self, names: Iterable[str], recognise: Recogniser | None = None) -> None:
         """Refuse now, before any work is done, if writing one of `names` would be refused later."""
@@ -76,8 +75,12 @@ class OutputFolder:
             return True
         if not (path.is_file() and os.access(path, os.R_OK)):
             return False
-        known = self._digests.get(name, set())
-        return _APPENDED in known or not path.stat().st_size or (bool(known) and _digest(path) in known)
+        if not path.stat().st_size or _APPENDED in self._digests.get(name, ()):
+            return True
+        digest = _digest(path)
+        if digest not in self._digests.get(name, ()):
+            self._digests = self._read_manifest()  # Another process of the same run may have written it.
+        return digest in self._digests.get(name, ())
 
     def write(self, name: str) -> AbstractContextManager[BinaryIO]:
         """`write_atomically`, unless the user's file is in the way."""
@@ -93,14 +96,9 @@ class OutputFolder:
         return self.path / name
 
     def _refuse_foreign(self, names: Iterable[str]) -> None:
-        if foreign := [name for name in names if not self.is_free(name)]:
-            why = (
-                'has been changed since swin_dense wrote it'
-                if foreign[0] in self._digests
-                else 'is not from swin_dense'
-            )
-            more = f' (so would {len(foreign) - 1} more, such as {foreign[1]})' if foreign[1:] else ''
-            raise UserError(f'{self.path / foreign[0]} {why}, and would be replaced{more}. Move it, or {self.remedy}.')
+        for name in (name for name in names if not self.is_free(name)):
+            why = 'has been changed since swin_dense wrote it' if name in self._digests else 'is not from swin_dense'
+            raise UserError(f'{self.path / name} {why}, and would be replaced. Move it, or {self.remedy}.')
 
     def _adopt(self, recognise: Recogniser) -> None:
         """Take over the output of release 0.1, which kept no manifest, or a copy made without hidden files."""
@@ -111,8 +109,7 @@ class OutputFolder:
             for name in names:
                 self._record(name, _APPENDED if name == 'log.txt' else _digest(self.path / name))
 
-    @cached_property
-    def _digests(self) -> dict[str, set[str]]:
+    def _read_manifest(self) -> dict[str, set[str]]:
         digests: dict[str, set[str]] = {}
         with suppress(FileNotFoundError, NotADirectoryError):
             for line in (self.path / MANIFEST).read_bytes().splitlines():
@@ -140,8 +137,4 @@ def write_output(path: Path) -> AbstractContextManager[BinaryIO]:
 
 def _digest(path: Path) -> str:
     with path.open('rb') as file:
-        if file.read(4) == b'PK\x03\x04':  # A checkpoint is a zip file, which ends in the checksums of all its parts.
-            file.seek(max(0, path.stat().st_size - _ZIP_DIRECTORY_BYTES))
-        else:
-            file.seek(0)
         return hashlib.file_digest(file, 'sha256').hexdigest()[:32]

@@ -1,7 +1,6 @@
 import errno
 import os
 import shutil
-import zipfile
 
 import pytest
 
@@ -31,18 +30,6 @@ def test_the_users_file_stays(tmp_path, attempt, edited):
     with pytest.raises(UserError, match='file has been changed' if edited else 'file is not from swin_dense'):
         attempt(tmp_path / 'file')
     assert (tmp_path / 'file').read_bytes() == b'mine'
-
-
-def test_a_large_zip_that_was_written_anew_is_the_users(tmp_path):
-    def pack(file, start):
-        with zipfile.ZipFile(file, 'w') as archive:
-            archive.writestr(zipfile.ZipInfo('weights'), start + bytes(3 << 20))
-
-    with write_output(tmp_path / 'a.pth') as file:
-        pack(file, b'a')
-    assert OutputFolder(tmp_path).is_free('a.pth')
-    pack(tmp_path / 'a.pth', b'b')
-    assert not OutputFolder(tmp_path).is_free('a.pth')
 
 
 def test_a_recognised_file_is_taken_over_once(tmp_path):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from swin_dense.compat.failures import explain_model_failures
 from swin_dense.compat.precision import predict_in_float32
+from swin_dense.config.bands import follow_checkpoint
 from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
@@ -113,6 +114,7 @@ def build_trained_model(
     task.fit_classes(config, len(classes))
     _check_variant(config, checkpoint)
     fit_channel_order(config, checkpoint)
+    follow_checkpoint(config, checkpoint)
     model = build_model(config, full_outputs=full_outputs)
     load_weights(model, checkpoint, 'exact')
     if not torch.nn.utils.get_total_norm(model.parameters()).isfinite():

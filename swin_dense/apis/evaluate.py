@@ -1,6 +1,7 @@
 """Scoring a checkpoint on the validation split of a data folder."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,22 +11,26 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import MODELS
+from PIL import Image
 
 from swin_dense.apis.build import build_dataset, build_loaders, build_trained_model, building, check_task
+from swin_dense.config.bands import reader_of
 from swin_dense.config.data import PARTS, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.read import read_config
 from swin_dense.config.task import task_of
 from swin_dense.config.tta import use_tta
+from swin_dense.data.bands import Reader
 from swin_dense.data.formats.coco import read_image_list
-from swin_dense.data.images import read_image
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine.devices import check_precision, choose_device, explain_memory_errors, process_group
 from swin_dense.engine.log import log_file, logging_to
 from swin_dense.engine.metric import Metric
 from swin_dense.engine.report import ReportHook, write_json
 from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
+from swin_dense.engine.work_dir import SUBMISSION, claim_for_pictures, claim_for_testing, picture_name
 from swin_dense.errors import UserError, logger
-from swin_dense.files import make_folder
+from swin_dense.files import OutputFolder
+from swin_dense.inference.result import JPEG_QUALITY
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 
 
@@ -55,13 +60,9 @@ def evaluate(
     run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)
     folder, target, level = Path(work_dir or Path(run, 'test')), choose_device(device), settings.get('log_level')
     precision = check_precision(precision or settings.get('precision') or 'fp32')
-    make_folder(folder)
-    with (
-        process_group(target, settings),
-        logging_to(level=level),
-        logging_to(log_file(folder), level),
-        explain_memory_errors(),
-    ):
+    with process_group(target, settings), logging_to(level=level), ExitStack() as stack, explain_memory_errors():
+        claim_for_testing(folder, test_dev)
+        stack.enter_context(logging_to(log_file(folder), level))
         weights = read_checkpoint(checkpoint)
         check_task(settings, weights)
         spec = _read_folder(settings, weights, test_dev)
@@ -70,7 +71,8 @@ def evaluate(
         shown = {'config': settings.experiment_name, 'checkpoint': checkpoint, 'data': source, 'tta': tta}
         runner = SwinRunner(settings, folder, Job(model, loaders, precision, shown, weights))
         if show_dir:
-            runner.register_hook(_ShowHook(Path(show_dir)))
+            pictures = claim_for_pictures(Path(show_dir), spec.splits['val'] if spec else [])
+            runner.register_hook(_ShowHook(pictures, reader_of(settings)))
         if spec and test_dev:
             runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, ReportHook)]
             runner.run()
@@ -118,14 +120,15 @@ def _prepare(
 
 
 class _ShowHook(Hook):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: OutputFolder, reader: Reader) -> None:
+        self.folder, self.reader = folder, reader
 
     def after_test_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         for (index, _), output in zip(runner.metric.results[-len(outputs) :], outputs, strict=True):
             sample, result = runner.metric.sample(index), task_of(runner.cfg).to_result(output, runner.metric.classes)
-            # The id keeps apart images of one name from different folders.
-            replace(result, image=read_image(sample.path)).save(self.folder / f'{sample.path.stem}_{sample.id}.jpg')
+            picture = replace(result, image=self.reader.picture(sample.path)).draw()
+            with self.folder.write(picture_name(sample)) as file:
+                Image.fromarray(picture).save(file, 'JPEG', quality=JPEG_QUALITY)
 
 
 def _read_test_dev(config: Config, root: Path) -> DatasetSpec:
@@ -147,6 +150,6 @@ def _write_submission(work_dir: Path, spec: DatasetSpec, metric: Metric) -> None
     entries = [entry for sample, result in pairs for entry in result.to_coco(sample.id, spec.category_ids)]
     files = {'bbox': 'segmentation'} | ({'segm': 'bbox'} if metric.records[0].rles is not None else {})
     for name, dropped in files.items():
-        path = work_dir / f'detections_test-dev2017_{name}_results.json'
+        path = work_dir / SUBMISSION.format(name)
         write_json(path, [{key: entry[key] for key in entry if key != dropped} for entry in entries], indent=None)
         logger.info(f'Wrote {path}')

@@ -21,7 +21,7 @@ from swin_dense.data.tiff import write_geotiff
 from swin_dense.errors import Stopped
 from swin_dense.files import OutputFolder, WriteError
 from swin_dense.inference.jobs import FRAMES, GEOTIFF, IMAGES, LABELS, OVERLAY, RESULTS, VIDEO, Job, earlier_predictions
-from swin_dense.inference.result import Result
+from swin_dense.inference.result import JPEG_QUALITY, Result
 from swin_dense.inference.video import VideoReader, write_video
 from swin_dense.report.tags import colour
 
@@ -106,7 +106,7 @@ class Predictor:
         picture = Image.fromarray(result.draw(self.score_threshold))
         picture.thumbnail((_LONGEST_JPEG_SIDE, _LONGEST_JPEG_SIDE))
         with self.out.write(record['overlay']) as file:
-            picture.save(file, 'JPEG', quality=92)
+            picture.save(file, 'JPEG', quality=JPEG_QUALITY)
         if result.label_map is not None and (place := read_georeferencing(job.source)):
             record['geotiff'] = job.name + GEOTIFF
             with self.out.write(record['geotiff']) as file:

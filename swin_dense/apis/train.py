@@ -11,9 +11,17 @@ from filelock import FileLock, Timeout
 from mmengine.config import Config
 from mmengine.dist import all_gather_object, get_world_size, is_main_process, sync_random_seed
 
-from swin_dense.apis.build import build_dataset, build_loaders, build_model, building, check_later_parts
+from swin_dense.apis.build import (
+    build_dataset,
+    build_loaders,
+    build_model,
+    building,
+    check_later_parts,
+    read_any_checkpoint,
+)
 from swin_dense.apis.initialise import initialise
 from swin_dense.compat.failures import explain_model_failures
+from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.plan import Batch, plan_batch, plan_length
 from swin_dense.config.read import read_config
@@ -29,6 +37,7 @@ from swin_dense.engine.log import log_file, logging_to
 from swin_dense.engine.report import write_json
 from swin_dense.engine.resume import check_resumable, warn_if_inexact
 from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
+from swin_dense.engine.work_dir import CONFIG, claim_for_training
 from swin_dense.errors import UserError, logger
 from swin_dense.files import make_folder
 from swin_dense.weights.read import Checkpoint, read_checkpoint
@@ -91,6 +100,7 @@ def train(
     with process_group(target, settings), logging_to(level=level):
         batch = plan_batch(settings, get_world_size(), chosen.batch_size)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'))
+        config_file = claim_for_training(folder, previous)
         with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors(), explain_model_failures():
             if len(set(all_gather_object(previous and previous.content['training']['step']))) > 1:
                 raise UserError(f'The processes see different checkpoints in {folder}. Use a folder that all share.')
@@ -101,7 +111,9 @@ def train(
             del previous  # The runner lets go of it once it is loaded.
             runner = SwinRunner(settings, folder, job)
             if is_main_process():
-                write_config(settings, folder / 'config.py')
+                write_config(settings, config_file)
+                if config_file.name != CONFIG:
+                    logger.info(f'{CONFIG} has been edited, so it stays. This run writes {config_file}.')
                 if job.meta['held_out']:
                     write_json(folder / 'split.json', job.split)
             metrics = runner.run()
@@ -171,6 +183,10 @@ def _read_data(
     if spec and 'train' in splits:
         task.fit_classes(config, len(spec.classes))
         task.fit_training_data(config, spec)
+        if previous:
+            follow_checkpoint(config, previous, training=True)
+        else:
+            fit_bands(config, spec, read_any_checkpoint)
     datasets = {'train': build_dataset(config, 'train', spec)}
     classes = list(datasets['train'].metainfo['classes'])
     if 'train' not in splits:

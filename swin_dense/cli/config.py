@@ -23,9 +23,11 @@ def run(args: argparse.Namespace) -> None:
     if out.exists() or out.suffix != '.py':
         raise UserError(f'Cannot write {out}: name a new file that ends in .py.')
     from swin_dense.config.read import read_config
-    from swin_dense.config.write import write_config
+    from swin_dense.config.write import config_text
+    from swin_dense.files import write_atomically
 
     config = read_config(args.config, cfg_options(args))
     config.pop('experiment_name')  # The new file's name takes its place.
-    write_config(config, out)
+    with write_atomically(out) as file:  # Not listed as an output: from now on it is the user's.
+        file.write(config_text(config).encode())
     print(f'Wrote {out}')

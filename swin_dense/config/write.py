@@ -7,12 +7,12 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_dense.config.tree import as_plain
-from swin_dense.files import write_atomically
+from swin_dense.files import write_output
 
 
 def write_config(config: Config, path: Path) -> None:
     """Write a config that needs no other file."""
-    with write_atomically(path) as file:
+    with write_output(path) as file:
         file.write(config_text(config).encode())
 
 

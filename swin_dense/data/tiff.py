@@ -71,6 +71,8 @@ class Tiff:
         planar = page.samplesperpixel > 1 and page.planarconfig == tifffile.PLANARCONFIG.SEPARATE
         # libtiff stops reading before a strip's checksum.
         unchecked = page.compression in _DEFLATE and self.is_picture and self.holds_levels and self.alpha is None
+        if page.samplesperpixel > 6:  # It gives up, with a line on standard error.
+            return True
         return unchecked or (planar and self.dtype != np.uint8) or _axes(series) != _stated_axes(series)
 
     @property

@@ -10,10 +10,13 @@ from mmcv.transforms import BaseTransform
 from mmengine.dataset import BaseDataset
 from mmengine.registry import TRANSFORMS
 
-from swin_dense.data.images import read_image
+from swin_dense.compat.many_bands import repair_mmcv_geometry
+from swin_dense.data.bands import Reader
 from swin_dense.data.spec import DatasetSpec, Sample
 from swin_dense.errors import UserError
 from swin_dense.report.tags import colour
+
+repair_mmcv_geometry()
 
 
 def seed_everything(seed: int) -> None:
@@ -76,15 +79,23 @@ class FolderDataset(BaseDataset):
 
 @TRANSFORMS.register_module()
 class ReadImage(BaseTransform):
-    """Read `img_path`, or take `img`, as an upright array. mmdet's and mmseg's configs expect the order 'bgr'."""
+    """Read `img_path`, or take `img`, as an upright array. mmdet's and mmseg's configs expect the order 'bgr'.
 
-    def __init__(self, channel_order: str = 'rgb', to_float32: bool = False) -> None:
+    The other arguments are those of `Reader`, which training fits to the images.
+    """
+
+    def __init__(
+        self, channel_order: str = 'rgb', to_float32: bool = False, scaling: dict | None = None, force_rgb: bool = False
+    ) -> None:
         if channel_order not in ('rgb', 'bgr'):
             raise UserError(f"ReadImage takes channel_order='rgb' or 'bgr', not {channel_order!r}.")
         self.channel_order, self.to_float32 = channel_order, to_float32
+        self.reader = Reader.of({'scaling': scaling, 'force_rgb': force_rgb})
+        if channel_order == 'bgr' and self.reader.channels != 3:
+            raise UserError(f"ReadImage cannot give {self.reader.kind} in channel_order='bgr'. Use 'rgb'.")
 
     def transform(self, results: dict) -> dict:
-        image = read_image(results['img'] if 'img' in results else results['img_path'])
+        image = self.reader.scale(self.reader.read(results['img'] if 'img' in results else results['img_path']))
         image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if self.channel_order == 'bgr' else image
         results['img'] = image.astype(np.float32) if self.to_float32 else image
         height, width = results['img_shape'] = results['ori_shape'] = image.shape[:2]

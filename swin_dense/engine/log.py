@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,12 +14,23 @@ from tqdm import tqdm
 
 from swin_dense.compat.noise import is_news
 from swin_dense.errors import logger
+from swin_dense.files import OutputFolder
 
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), file=sys.stdout)
         sys.stdout.flush()
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # A full disk is reported once, by the next file to be written.
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class _Forward(logging.Handler):
@@ -55,7 +66,8 @@ def quieten_mmengine(level: int | str = 'WARNING') -> MMLogger:
 
 
 def log_file(work_dir: Path) -> logging.Handler:
-    handler = logging.FileHandler(work_dir / 'log.txt', encoding='utf-8', errors='backslashreplace', delay=True)
+    path = OutputFolder(work_dir).log('log.txt') if is_main_process() else work_dir / 'log.txt'
+    handler = _File(path, encoding='utf-8', errors='backslashreplace', delay=True)
     handler.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%Y-%m-%d %H:%M:%S'))
     return handler
 

@@ -13,11 +13,12 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from swin_dense.data.images import read_image
+from swin_dense.config.bands import reader_of
+from swin_dense.data.bands import Reader
 from swin_dense.engine.log import number, table
 from swin_dense.engine.metric import Metric
 from swin_dense.errors import logger
-from swin_dense.files import write_atomically
+from swin_dense.files import OutputFolder, write_output
 from swin_dense.report.content import Example, Report
 from swin_dense.report.html import write_report
 
@@ -42,7 +43,7 @@ class History:
 
 
 def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
-    with write_atomically(path) as file:
+    with write_output(path) as file:
         file.write(json.dumps(content, indent=indent).encode())
 
 
@@ -93,7 +94,9 @@ class ReportHook(Hook):
         logger.info(_in_words(headline(runner.metrics, runner.metric)))
         _log_details(runner.metrics, runner.metric)
         # In a run's own folder, the new report keeps that run's curves.
-        if (curves := Path(runner.work_dir, 'history.json')).exists():
+        if (curves := Path(runner.work_dir, 'history.json')).exists() and OutputFolder(curves.parent).is_free(
+            curves.name
+        ):
             runner.history = History(**json.loads(curves.read_bytes()))
         self._write(runner, {})
 
@@ -114,7 +117,7 @@ class ReportHook(Hook):
             per_class=metric.scores.per_class,
             precision_recall=metric.scores.precision_recall,
             confusion=metric.scores.confusion,
-            worst=_worst_images(metric),
+            worst=_worst_images(metric, reader_of(runner.cfg)),
         )
         write_report(folder / 'report.html', report)
 
@@ -134,12 +137,12 @@ def _log_details(metrics: Metrics, ours: Metric) -> None:
         logger.info(f'  {absent} more classes do not occur in these images.')
 
 
-def _worst_images(metric: Metric) -> list[Example]:
+def _worst_images(metric: Metric, reader: Reader) -> list[Example]:
     judged = ((*metric.errors(*pair), *pair) for pair in zip(metric.samples, metric.records, strict=True))
     examples = []
     for _, words, sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0]):
         if sample.path.is_file():  # Another data set's images may lie on a storage back end.
             examples.append(
-                Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, read_image(sample.path)))
+                Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, reader.picture(sample.path)))
             )
     return examples

@@ -69,6 +69,8 @@ def _identity(meta: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
     for section in sections(model):
         for key in ('with_cp', 'attention', 'pretrained', 'init_cfg', 'test_cfg'):
             section.pop(key, None)
+    for section in sections(loader):
+        section.pop('force_rgb', None)  # Format 1 implies it.
     if wrapper.get('type') in GUARDED:
         wrapper = {key: value for key, value in wrapper.items() if key not in ('type', 'dtype', 'loss_scale')}
     return {

@@ -9,12 +9,12 @@ from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
 
 from swin_dense.apis.build import build_trained_model, building
+from swin_dense.config.bands import reader_of
 from swin_dense.config.data import use_single_images
 from swin_dense.config.read import override, read_config
 from swin_dense.config.stored import prediction_settings
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
-from swin_dense.data.bands import Reader
 from swin_dense.engine.devices import choose_device, explain_memory_errors
 from swin_dense.inference.result import Result
 from swin_dense.weights.read import Checkpoint, read_checkpoint
@@ -22,7 +22,7 @@ from swin_dense.weights.zoo import MODELS
 
 
 class Model:
-    """Call it with a path, a PIL image or an RGB array for a `Result`, or with a list of them for a list."""
+    """Call it with a path, a PIL image or an array for a `Result`, or with a list of them for a list."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, device: torch.device) -> None:
         self._task = task_of(config)
@@ -32,7 +32,7 @@ class Model:
         use_single_images(config)
         self.network: Any = build_trained_model(config, checkpoint, self.class_names).to(device)
         self.task = self._task.kind(config)
-        self.reader = Reader()
+        self.reader = reader_of(config)
         with building(config, 'test pipeline'):
             self._pipeline = Compose(as_plain(config.test_dataloader.dataset.pipeline))
 

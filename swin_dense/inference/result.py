@@ -14,6 +14,8 @@ from swin_dense.files import write_atomically
 from swin_dense.report.draw import draw_instances, draw_label_map
 from swin_dense.rle import Rle, decode_crop
 
+JPEG_QUALITY = 92
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Result:
@@ -87,4 +89,6 @@ def save_picture(path: Path, picture: np.ndarray | Image.Image) -> None:
     if kind not in Image.SAVE:
         raise UserError(f'Cannot write a picture as {path}. End the name in .jpg or .png.')
     with write_atomically(path) as file:
-        (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(file, kind, quality=92)
+        (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(
+            file, kind, quality=JPEG_QUALITY
+        )

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from swin_dense.files import write_atomically
+from swin_dense.files import write_output
 from swin_dense.report.charts import COLOURS, Points, line_chart, small_curve
 from swin_dense.report.content import Confusion, Example, Report
 from swin_dense.report.style import STYLE
@@ -52,7 +52,7 @@ def write_report(path: str | PathLike[str], report: Report) -> None:
         f'<title>{escape(report.title)}</title><style>{STYLE}</style></head>\n'
         f'<body><h1>{escape(report.title)}</h1><nav>{links}</nav>\n{content}\n</body></html>\n'
     )
-    with write_atomically(Path(path)) as file:
+    with write_output(Path(path)) as file:
         file.write(page.encode(errors='replace'))
 
 

@@ -36,6 +36,7 @@ def test_a_run_leaves_files_that_the_other_commands_accept(tiny, trained, tmp_pa
             'per_class.json',
             'history.json',
             'log.txt',
+            '.swin_dense_outputs',
             'report.html',
         )
     }
