@@ -45,7 +45,7 @@ def test_a_run_leaves_files_that_the_other_commands_accept(tiny, trained, tmp_pa
     assert (
         metrics == json.loads((run / 'metrics.json').read_text()) == json.loads((tmp_path / 'metrics.json').read_text())
     )
-    assert len(list((tmp_path / 'shown').iterdir())) == 5
+    assert len(list((tmp_path / 'shown').glob('*.jpg'))) == 5
 
 
 @pytest.mark.parametrize('task', ['det', 'seg'])
