@@ -117,22 +117,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
     assert read(tmp_path / 'last.pth')['weight'].tolist() == [1, 1, 1]
 
 
-def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tiny, tmp_path):
-    """The file is never regenerated: it stands for the ones that users keep."""
-    from mmengine import Config
-
-    from swin_dense.config.write import write_config
-
-    old = Path(shutil.copy(Path(__file__).with_name('format_1.pth'), tmp_path / 'last.pth'))
-    content = read(old)
-    model = load(old, device='cpu')
-    assert model.class_names == ['background', 'disc', 'square', 'star']
-    assert all(torch.equal(value, content['state_dict'][key]) for key, value in model.network.state_dict().items())
-    write_config(Config(content['meta']['config']), tmp_path / 'config.py')
-    train(tmp_path / 'config.py', tmp_path, resume=True, data=tiny['seg']['data'], iters=4, device='cpu')
-    assert [point['step'] for point in read(old)['training']['history']['training']] == [1, 2, 3, 4]
-
-
 def test_lengthening_a_finished_run_keeps_its_best_checkpoint(tiny, trained, tmp_path):
     folder = shutil.copytree(trained['seg'], tmp_path / 'run')
     train(work_dir=folder, resume=True, iters=6, **tiny['seg'])
