@@ -1,10 +1,11 @@
 """Which keys of a config take effect. Each of the others is a variable, which is dropped, or a mistake."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from swin_dense.config.tree import sections
 from swin_dense.errors import UserError, logger
 
 _LOADERS = ('train_dataloader', 'val_dataloader', 'test_dataloader')
@@ -38,6 +39,24 @@ _CHOICES = {
     'resume': (True, False),
     'runner_type': ('Runner',),
     'sync_bn': ('torch',),
+}
+# The settings that mmdet's and mmseg's heads look up in `model.train_cfg` and `model.test_cfg`, and that mmengine looks
+# up in `paramwise_cfg`. Other heads have others, so only a near miss is a mistake.
+_LOOKED_UP = """
+    allowed_border alpha assigner beta center_ratio conf_thr crop_size filter_low_score filter_thr ga_assigner
+    ga_sampler ignore_ratio importance_sample_ratio instance_on iou_thr iou_topk mask_size mask_thr mask_thr_binary
+    max_per_image max_per_img min_bbox_size mode neg_pos_ratio nms nms_post nms_pre num_points oversample_ratio
+    panoptic panoptic_on pos_weight rcnn reg_assigner rpn rpn_proposal sampler score_thr semantic_on stride top_k topk
+    bias_decay_mult bias_lr_mult bypass_duplicate custom_keys dcn_offset_lr_mult dwconv_decay_mult flat_decay_mult
+    norm_decay_mult decay_mult lr_mult decay_rate decay_type layer_decay_rate
+""".split()  # noqa: SIM905
+# These classes take any argument, and drop what they do not know.
+_ARGUMENTS = {
+    'CheckpointHook': """
+        type priority interval by_epoch save_optimizer save_param_scheduler out_dir max_keep_ckpts save_last save_best
+        rule greater_keys less_keys filename_tmpl published_keys save_begin
+    """,
+    'IoUMetric': 'type ignore_index iou_metrics nan_to_num beta collect_device output_dir format_only prefix',
 }
 # What earlier releases of mmdet and mmseg, and other toolkits, call our keys.
 _OTHER_NAMES = {
@@ -88,6 +107,7 @@ def check_keys(config: Any) -> None:
         section = config.get(key) or {}
         if unknown := sorted(section.keys() - known) if isinstance(section, Mapping) else [section]:
             raise UserError(f'{key} takes {", ".join(sorted(known))}, not {unknown[0]!r}.')
+    _check_looked_up(config)
     if 'sampler_seed' in (hooks := config.get('default_hooks') or {}) and hooks['sampler_seed'] is None:
         raise UserError('default_hooks.sampler_seed cannot be removed. For one fixed order, set shuffle=False.')
     # mmengine reads the back ends from the visualizer alone, which a base file has filled in before they are changed.
@@ -97,3 +117,31 @@ def check_keys(config: Any) -> None:
         backends = [backends] if isinstance(backends, Mapping) else backends
         known = {backend['type'] for backend in present} | ({'LocalVisBackend'} if present else set())
         config.visualizer.vis_backends = present + [backend for backend in backends if backend['type'] not in known]
+
+
+def _check_looked_up(config: Any) -> None:
+    model, groups = config.get('model') or {}, (config.get('optim_wrapper') or {}).get('paramwise_cfg') or {}
+    places = {
+        'model.train_cfg': list(_untyped(model.get('train_cfg'))),
+        'model.test_cfg': list(_untyped(model.get('test_cfg'))),
+        'optim_wrapper.paramwise_cfg': [groups, *groups.get('custom_keys', {}).values()],
+    }
+    for place, parts in places.items():
+        for name in {str(name) for part in parts for name in part}.difference(_LOOKED_UP):
+            for meant in get_close_matches(name, _LOOKED_UP, n=1, cutoff=0.75):
+                raise UserError(f'{name} has no effect in {place}. Did you mean {meant}?')
+    for part in sections(
+        [config.get(key) for key in ('default_hooks', 'custom_hooks', 'val_evaluator', 'test_evaluator')]
+    ):
+        known = _ARGUMENTS.get(str(part.get('type')), '').split()
+        if known and (unknown := [name for name, value in part.items() if name not in known and value is not None]):
+            raise UserError(f'{part["type"]} would ignore {unknown[0]}. It takes {", ".join(known[1:])}.')
+
+
+def _untyped(value: Any) -> Iterator[Mapping[str, Any]]:
+    """The sections that no constructor gets."""
+    if isinstance(value, Mapping) and 'type' not in value:
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from _untyped(item)

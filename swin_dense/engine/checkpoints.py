@@ -13,7 +13,7 @@ from mmengine.registry import HOOKS
 from swin_dense import __version__
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine.loop import diverged
-from swin_dense.errors import logger
+from swin_dense.errors import UserError, logger
 from swin_dense.files import write_atomically
 from swin_dense.weights.read import FORMAT_VERSION
 
@@ -68,6 +68,7 @@ class RunStateHook(Hook):
 
     def before_train(self, runner: Any) -> None:
         loop = runner.train_loop
+        _check_watched_metrics(runner)
         steps = loop.val_interval * (loop.steps_per_epoch if loop.by_epoch else 1)
         if self.patience >= max((loop.max_iters - 1) // steps, 1):
             logger.warning(
@@ -104,3 +105,16 @@ class RunStateHook(Hook):
         if 0 < self.patience <= waited and runner.iter < runner.max_iters:
             logger.info(f'Stopping early: {waited} evaluations in a row brought no improvement.')
             runner.train_loop.stop_training = True
+
+
+def _check_watched_metrics(runner: Any) -> None:
+    """Score one batch, so that a name which the evaluator does not give ends the run now and not after hours."""
+    parts = [*runner.hooks, *(runner.param_schedulers or [])]
+    names = {name for part in parts for name in getattr(part, 'key_indicators', [getattr(part, 'monitor', 'auto')])}
+    if not (names := names - {'auto'}):
+        return
+    if runner.val_loop is None:
+        raise UserError(f'The config watches {min(names)}, but has no validation.')
+    given = runner.score_quietly(batches=1)
+    if given and (unknown := names - given.keys()):
+        raise UserError(f'The config watches {min(unknown)}, but its evaluator gives only {", ".join(given)}.')

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.dataset import seed_everything
+from swin_dense.errors import UserError
 
 SAMPLING, AUGMENTATION, MODEL, VALIDATION = range(4)  # the random streams of a run
 _CHUNK = 256  # batches that a sampler draws from one seed
@@ -133,6 +134,8 @@ def build_loader(
 ) -> DataLoader:
     """The loader of `settings` on a built data set. With an `accumulation` it is one for training."""
     settings = as_plain(settings) | {'dataset': Samples(dataset)}
+    if 'generator' in settings:
+        raise UserError("A loader's generator is not used. randomness.seed decides the order and the augmentation.")
     workers = settings.setdefault('num_workers', 0) > 0
     # Stock configs ask for it, and PyTorch would refuse that once the workers are set to 0.
     settings['persistent_workers'] = workers and settings.get('persistent_workers', accumulation is not None)

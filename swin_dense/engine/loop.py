@@ -4,6 +4,7 @@ import math
 import re
 import signal
 import threading
+import traceback
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -190,8 +191,10 @@ def plain_worker_errors() -> Iterator[None]:
         if 'in DataLoader worker process' not in str(error):
             raise
         raise UserError(re.split(r'^swin_dense\.[\w.]+: ', str(error), flags=re.M)[-1].strip()) from None
-    except RuntimeError as error:
-        if not str(error).startswith('DataLoader worker'):
+    except (RuntimeError, OSError, EOFError) as error:
+        # A batch that a dead worker had sent cannot be fetched from it any more.
+        unfetched = any('resource_sharer' in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        if not (unfetched or str(error).startswith('DataLoader worker')):
             raise
         raise UserError(
             'A process that loads images was lost, most likely for lack of memory. Use fewer of them: --cfg-options '

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS, MODELS, TRANSFORMS
 
@@ -69,6 +68,8 @@ def _identity(meta: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
     for section in sections(model):
         for key in ('with_cp', 'attention', 'pretrained', 'init_cfg', 'test_cfg'):
             section.pop(key, None)
+        if section is not model and model.get('train_cfg'):
+            section.pop('train_cfg', None)  # A detector hands its own on to its heads.
     for section in sections(loader):
         section.pop('force_rgb', None)  # Format 1 implies it.
     if wrapper.get('type') in GUARDED:
@@ -120,15 +121,12 @@ def _replay_schedule(runner: Any) -> None:
             hook.after_val_epoch(runner, validations.get(step))
 
 
-@torch.no_grad()
 def _score_best_afresh(runner: Any) -> None:
     """Scores on the old labels cannot be compared with those to come."""
-    model, loop, best = runner.network.eval(), runner.val_loop, read_checkpoint(Path(runner.work_dir, BEST))
+    model, best = runner.network, read_checkpoint(Path(runner.work_dir, BEST))
     live = {key: value.clone() for key, value in model.state_dict().items()}
     load_weights(model, best, 'exact')
-    for batch in loop.dataloader:
-        loop.evaluator.process(model.val_step(batch), batch)
-    metrics = plain_metrics(loop.evaluator.evaluate(len(loop.dataloader.dataset)), runner.metric)
+    metrics = plain_metrics(runner.score_quietly(), runner.metric)
     model.load_state_dict(live)
     runner.history.evaluations = [{'step': best.meta['step'], **headline(metrics, runner.metric)}]
     logger.info(f'{BEST}, scored afresh: {runner.history.evaluations[0]}')

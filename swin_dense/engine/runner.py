@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import torch
 from mmengine.config import Config
 from mmengine.dist import is_distributed, is_main_process
 from mmengine.evaluator import Evaluator
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper
+from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval_for_single_model
 from mmengine.registry import HOOKS, METRICS, MODEL_WRAPPERS
 from mmengine.runner import Runner
 from torch import nn
@@ -39,6 +43,17 @@ _EASY_READERS = (
     *('DetectionMetric', 'SemanticMetric', 'CocoMetric', 'IoUMetric', 'IterTimerHook', 'LoggerHook'),
     *('DetVisualizationHook', 'SegVisualizationHook'),
 )
+
+
+def _recompute(module: nn.Module) -> None:
+    """mmengine takes the reentrant form, under which a backbone silently gets no gradients."""
+    module.forward = partial(torch.utils.checkpoint.checkpoint, module.forward, use_reentrant=False)
+
+
+_MODULE_KEYS = {
+    'activation_checkpointing': _recompute,
+    'efficient_conv_bn_eval': turn_on_efficient_conv_bn_eval_for_single_model,
+}
 
 
 @dataclass
@@ -85,17 +100,18 @@ class SwinRunner(Runner):
             settings |= dict(optim_wrapper=optimiser_settings(config), param_scheduler=config.param_scheduler or None)
             settings.setdefault('log_processor', {'by_epoch': config.train_cfg.by_epoch})
         self.cleanup.callback(self._tidy)
-        super().__init__(
-            job.model,
-            str(work_dir),
-            cfg=config,
-            resume='train' in job.loaders and job.checkpoint is not None,
-            launcher='pytorch' if is_distributed() else 'none',
-            default_scope=config.default_scope,
-            # mmengine shares loggers and scopes between runners of one name.
-            experiment_name=f'{config.experiment_name}_{uuid4().hex[:6]}',
-            **{'randomness': {'seed': 0}, 'env_cfg': {}} | settings,
-        )
+        with _blaming('the hooks, the log or the visualizer'):
+            super().__init__(
+                job.model,
+                str(work_dir),
+                cfg=config,
+                resume='train' in job.loaders and job.checkpoint is not None,
+                launcher='pytorch' if is_distributed() else 'none',
+                default_scope=config.default_scope,
+                # mmengine shares loggers and scopes between runners of one name.
+                experiment_name=f'{config.experiment_name}_{uuid4().hex[:6]}',
+                **{'randomness': {'seed': 0}, 'env_cfg': {}} | settings,
+            )
 
     def _default_hooks(self, config: Config) -> dict[str, Any]:
         hooks: dict[str, Any] = dict(checkpoint=None, progress=progress.ProgressHook(), report=ReportHook())
@@ -128,6 +144,14 @@ class SwinRunner(Runner):
                     self.network.test_step = cast(self.network.test_step)
                 self.test()
         return self.metrics
+
+    @torch.no_grad()
+    def score_quietly(self, batches: int | None = None) -> dict[str, Any]:
+        """The evaluator's figures on the validation data, or on its first `batches`, with no hook called."""
+        loop, model = self.val_loop, self.network.eval()
+        for batch in islice(loop.dataloader, batches):
+            loop.evaluator.process(model.val_step(batch), batch)
+        return loop.evaluator.evaluate(len(loop.dataloader.dataset))
 
     def _tidy(self) -> None:
         for loader in self.job.loaders.values():
@@ -188,12 +212,16 @@ class SwinRunner(Runner):
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
         # A second visualizer of one name would be the first again, and write to the first run's folder.
-        with _blaming('visualizer'):
-            return super().build_visualizer((visualizer or {'type': 'Visualizer'}) | {'name': self.experiment_name})
+        return super().build_visualizer((visualizer or {'type': 'Visualizer'}) | {'name': self.experiment_name})
 
-    def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
-        with _blaming('default_hooks or custom_hooks'):
-            super().register_hooks(default_hooks, custom_hooks)
+    def build_model(self, model: Any) -> nn.Module:
+        """Apply the two keys that mmengine would apply later, and without a clear message."""
+        for key, apply in _MODULE_KEYS.items():
+            names = self.cfg.pop(key, None) if 'train' in self.job.loaders else None
+            for name in [names] if isinstance(names, str) else names or []:
+                with _blaming(f'{key} for {name!r}', AttributeError, RuntimeError):
+                    apply(model.get_submodule(name))
+        return model
 
     def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
         """mmengine would move the model to a device of its own choice, and wraps it on GPUs only."""
@@ -248,10 +276,10 @@ class SwinRunner(Runner):
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _blaming(key: str, *more: type[Exception]) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
-    except (TypeError, ValueError, KeyError, AssertionError, ImportError, FileNotFoundError) as error:
+    except (TypeError, ValueError, KeyError, AssertionError, ImportError, FileNotFoundError, *more) as error:
         raise UserError(f'Cannot build {key}: {str(error).split(" More details")[0]}') from error

@@ -14,6 +14,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import FUNCTIONS, HOOKS, LOOPS, MODELS
 from mmengine.runner import Runner, ValLoop
 from mmseg.models import EncoderDecoder
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
 from swin_dense import UserError
@@ -30,8 +31,10 @@ SEEN = []
 class Witness(Hook):
     def before_run(self, runner):
         SEEN.append(SimpleNamespace(runner=runner, batches=[], epochs=[], rates=[], outputs=[], types=set()))
-        head = getattr(runner.network, 'module', runner.network).decode_head
-        head.register_forward_hook(lambda *_: SEEN[-1].types.add((head.training, torch.is_autocast_enabled('cpu'))))
+        backbone = getattr(runner.network, 'module', runner.network).backbone
+        backbone.register_forward_hook(
+            lambda *_: SEEN[-1].types.add((backbone.training, torch.is_autocast_enabled('cpu')))
+        )
 
     def before_train_iter(self, runner, batch_idx, data_batch):
         SEEN[-1].batches.append([Path(sample.img_path).name for sample in data_batch['data_samples']])
@@ -116,14 +119,14 @@ OBEYED = [
     ('custom_hooks', "custom_hooks += [dict(type='EMAHook')]", lambda seen: 'ema_state_dict' in read('run/last.pth')),
     ('log_processor', "log_processor = dict(by_epoch=False, num_digits=7)\ndefault_hooks = dict(logger=dict(type='LoggerHook', interval=3))", lambda seen: len(re.findall(r'Iter\(train\).* loss: \d\.\d{7} ', log())) >= 2),
     ('log_level', "log_level = 'ERROR'", lambda seen: not Path('run/log.txt').exists() or not log()),
-    ('visualizer', f"visualizer = dict(type='SegLocalVisualizer', vis_backends=[{BOARD}])\ndefault_hooks = dict(visualization=dict(type='SegVisualizationHook', draw=True, interval=1))", lambda seen: sum(path.stat().st_size for path in Path('run').rglob('events.out*')) > 50_000),
+    ('visualizer', f"visualizer = dict(type='SegLocalVisualizer', vis_backends=[{BOARD}])\ndefault_hooks = dict(visualization=dict(type='SegVisualizationHook', draw=True, interval=1))", lambda seen: len(EventAccumulator(str(next(Path('run').rglob('events.out*')))).Reload().Tags()['images']) == 5),
     ('vis_backends', f'vis_backends = [{BOARD}]', lambda seen: any(Path('run').rglob('events.out*'))),
     ('randomness', 'randomness = dict(seed=None)', lambda seen: read_config('run/config.py').randomness.seed == seen.runner.seed != 0),
     ('env_cfg', 'env_cfg = dict(cudnn_benchmark=True)', lambda seen: torch.backends.cudnn.benchmark),
     ('experiment_name', "experiment_name = 'pears'", lambda seen: '<h1>pears' in Path('run/report.html').read_text()),
     ('resume', 'resume = True', lambda seen: 'starts at step 0' in log()),
     ('compile', "compile = dict(backend='eager', disable=True)\nlog_level = 'INFO'", lambda seen: 'compiled' in log()),
-    ('efficient_conv_bn_eval', "efficient_conv_bn_eval = ['decode_head']\nlog_level = 'INFO'", lambda seen: 'efficient_conv_bn_eval' in log()),
+    ('activation_checkpointing', "activation_checkpointing = ['backbone']", lambda seen: 'forward' in vars(seen.runner.model.backbone) and len(seen.runner.optim_wrapper.optimizer.state) == len(list(seen.runner.model.parameters()))),
     ('batch_size', loader(batch_size=3) + '\nauto_scale_lr = None', lambda seen: {len(batch) for batch in seen.batches} == {3}),
     ('sampler', loader(sampler=IN_ORDER), lambda seen: names(seen)[:10] == sorted(set(names(seen)))),
     ('batch_sampler', loader(sampler=IN_ORDER, batch_size=4, batch_sampler=dict(type='torch.utils.data.BatchSampler', drop_last=False)), lambda seen: list(map(len, seen.batches)) == [4, 4, 2] * 2),
@@ -147,7 +150,9 @@ REFUSED = [
     ('sync_bn', "sync_bn = 'mmcv'", 'sync_bn'),
     ('load_from', "load_from = 'nowhere.pth'", 'nowhere.pth'),
     ('model_wrapper_cfg', "model_wrapper_cfg = dict(type='NoSuchWrapper')", 'NoSuchWrapper'),
-    ('activation_checkpointing', "activation_checkpointing = ['backbone']", 'activation_checkpointing'),
+    ('efficient_conv_bn_eval', "efficient_conv_bn_eval = ['decode_head']", 'efficient_conv_bn_eval'),
+    ('optim_wrapper', "optim_wrapper['paramwise_cfg']['custom_keys']['head'] = dict(lr_multi=2)", 'lr_multi'),
+    ('val_evaluator', "val_evaluator = dict(type='IoUMetric', iou_metric='mDice')", 'iou_metric'),
     ('data_preprocessor', 'data_preprocessor = dict(pad_val=7)', 'model.data_preprocessor'),
     ('train_dataloader', loader(sampler=dict(type='NoSuchSampler')), 'NoSuchSampler'),
     ('train_dataloader', loader(batchsize=4), 'batchsize'),
@@ -224,7 +229,9 @@ def test_testing_obeys_its_keys(own, trained, lines, options, holds):
 
 
 def test_a_stock_base_is_found_and_its_variables_are_dropped(tmp_path):
-    (tmp_path / 'mine.py').write_text("_base_ = 'mmdet::swin/retinanet_swin-t-p4-w7_fpn_1x_coco.py'\nlog_level = 'ERROR'")
+    (tmp_path / 'mine.py').write_text(
+        "_base_ = 'mmdet::swin/retinanet_swin-t-p4-w7_fpn_1x_coco.py'\nlog_level = 'ERROR'"
+    )
     config, stock = read_config(tmp_path / 'mine.py'), read_config('mmdet::swin/retinanet_swin-t-p4-w7_fpn_1x_coco')
     assert config.to_dict() == stock.to_dict() | {'experiment_name': 'mine', 'log_level': 'ERROR'}
     assert config.model.type == 'RetinaNet' and 'data_root' not in config

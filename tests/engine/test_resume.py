@@ -9,8 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from PIL import Image
 
-from swin_dense import UserError, load
+from swin_dense import UserError
+from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.train import train
 from swin_dense.engine import checkpoints
 from tests.processes import assert_identical, finish, read, start, training
@@ -33,8 +37,13 @@ def saved_at(folder):
 def test_killed_runs_end_with_the_same_bits(tiny, tmp_path, task):
     def command(folder, workers):
         options = ['train_cfg.val_interval=7', 'checkpoint_minutes=0', f'train_dataloader.num_workers={workers}']
-        return training(tiny[task], folder, '--iters', 5 * KILLS, '--resume', '--cfg-options', *options)
+        return training(
+            tiny[task] | {'config': config}, folder, '--iters', 5 * KILLS, '--resume', '--cfg-options', *options
+        )
 
+    config = tmp_path / 'averaged.py'
+    hooks = [dict(type='EMAHook', momentum=0.2, begin_epoch=2)] * (task == 'seg')
+    config.write_text(f'_base_ = {str(tiny[task]["config"])!r}\ncustom_hooks = {hooks}')
     whole, broken, chance = tmp_path / 'whole', tmp_path / 'broken', random.Random(0)
     reference, during_saves = start(*command(whole, 0)), 0
     for kill in range(KILLS):
@@ -125,3 +134,72 @@ def test_lengthening_a_finished_run_keeps_its_best_checkpoint(tiny, trained, tmp
     }
     assert list(scores) == [4, 6]
     assert read(folder / 'best.pth')['meta']['step'] == max(scores, key=scores.get)
+
+
+@HOOKS.register_module()
+class Mishap(Hook):
+    """After step 2, empties the files in `paths`, or else kills the loader's workers."""
+
+    def __init__(self, paths=()):
+        self.paths = paths
+
+    def after_train_iter(self, runner, batch_idx, data_batch, outputs):
+        if runner.iter == 1:
+            for path in self.paths:
+                Path(path).write_bytes(b'')
+            for worker in [] if self.paths else runner.train_loop._iterator._workers:
+                worker.kill()
+
+
+@pytest.mark.parametrize('task', ['det', 'seg'])
+@pytest.mark.parametrize(('workers', 'remedy'), [(0, 'replace'), (1, 'remove')])
+def test_a_bad_image_is_named_after_saving_and_the_run_goes_on(tiny, tmp_path, task, workers, remedy):
+    data, run = shutil.copytree(tiny[task]['data'], tmp_path / 'data'), tmp_path / 'run'
+    image = sorted(path for path in data.rglob('*.jpg') if 'train' in path.parent.name)[0]
+    content, options = image.read_bytes(), dict(config=tiny[task]['config'], data=data, iters=10, resume=True)
+    mishap = {'train_dataloader.num_workers': workers, 'custom_hooks': [dict(type='Mishap', paths=[str(image)])]}
+    with pytest.raises(UserError, match=image.name) as caught:
+        train(work_dir=run, cfg_options=mishap, **options)
+    assert 'Traceback' not in str(caught.value) and 2 <= read(run / 'last.pth')['training']['step'] < 10
+    assert 'does not hold the state of: Mishap' in (run / 'log.txt').read_text()
+
+    image.write_bytes(content) if remedy == 'replace' else image.unlink()
+    train(work_dir=run, **options)
+    if remedy == 'replace':
+        train(work_dir=tmp_path / 'whole', **options)
+        assert_identical(run / 'last.pth', tmp_path / 'whole/last.pth')
+    else:
+        assert '1 of the training images are gone' in (run / 'log.txt').read_text()
+        assert read(run / 'last.pth')['training']['step'] == 10
+
+
+def test_a_run_that_loses_a_worker_saves_first(tiny, tmp_path):
+    mishap = {'train_dataloader.num_workers': 1, 'custom_hooks': [dict(type='Mishap')]}
+    with pytest.raises(UserError, match='num_workers=0'):
+        train(work_dir=tmp_path, iters=50, cfg_options=mishap, **tiny['seg'])
+    assert 2 <= read(tmp_path / 'last.pth')['training']['step'] < 50
+
+
+def test_changed_labels_are_noticed_and_the_best_checkpoint_is_scored_afresh(tiny, trained, tmp_path):
+    data, run = (
+        shutil.copytree(tiny['seg']['data'], tmp_path / 'data'),
+        shutil.copytree(trained['seg'], tmp_path / 'run'),
+    )
+    for path in data.glob('annotations/validation/*.png'):
+        Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(path)
+    before = json.loads((run / 'metrics.json').read_text())['mIoU']
+    afresh = evaluate(run / 'config.py', run / 'best.pth', tmp_path / 'test', data=data)['mIoU']
+    train(run / 'config.py', run, data=data, resume=True, iters=6)
+    assert 'The val labels have changed' in (run / 'log.txt').read_text()
+    assert json.loads((run / 'history.json').read_text())['evaluations'][0] == {'step': 4, 'mIoU': afresh}
+    assert afresh != before
+
+
+def test_a_made_split_is_kept_after_the_data_has_moved_and_grown(tiny, tmp_path):
+    data, run = tmp_path / 'data', tmp_path / 'run'
+    shutil.copytree(tiny['seg']['data'], data, ignore=shutil.ignore_patterns('validation'))
+    metrics = train(tiny['seg']['config'], run, data=data, iters=1)
+    moved = data.rename(tmp_path / 'moved')
+    for path in list(moved.glob('*/training/*')):
+        shutil.copy(path, path.with_stem(f'new{path.stem}'))
+    assert evaluate(run / 'config.py', run / 'best.pth', tmp_path / 'test', data=moved) == metrics

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -42,13 +41,20 @@ def test_repeated_bad_steps_stop_the_run_and_keep_the_good_checkpoint(tiny, tmp_
 
 @pytest.mark.parametrize('precision', ['bf16', 'fp16'])
 @pytest.mark.parametrize('task', ['det', 'seg'])
-def test_low_precision_trains_with_float32_predictions(tiny, trained, tmp_path, task, precision):
-    train(work_dir=tmp_path, iters=8 if precision == 'fp16' else 1, precision=precision, **tiny[task])
-    losses = [json.loads((run / 'history.json').read_text())['training'][0] for run in (tmp_path, trained[task])]
-    assert losses[0]['loss'] != losses[1]['loss']
-    if losses[0]['step'] == 1:  # fp16 may spend its first steps on finding a scale
-        assert losses[0]['loss'] == pytest.approx(losses[1]['loss'], rel=0.1)
+def test_low_precision_has_nearly_the_first_loss_of_float32(tiny, trained, tmp_path, task, precision):
+    scale = {'optim_wrapper.loss_scale': 8.0}  # With a dynamic one, fp16 would skip its first steps.
+    train(work_dir=tmp_path, iters=1, precision=precision, cfg_options=scale, **tiny[task])
+    low, full = (json.loads((run / 'history.json').read_text())['training'][0] for run in (tmp_path, trained[task]))
+    assert low['loss'] != full['loss'] and low['loss'] == pytest.approx(full['loss'], rel=0.1)
     assert read(tmp_path / 'last.pth')['training']['optimizer']
+
+
+def test_fp16_finds_its_scale_by_overflowing(tiny, tmp_path):
+    scale = {'optim_wrapper.loss_scale': dict(init_scale=2.0**40, backoff_factor=2.0**-5)}
+    train(work_dir=tmp_path, iters=8, precision='fp16', cfg_options=scale, **tiny['seg'])
+    training = read(tmp_path / 'last.pth')['training']
+    assert 0 < training['optimizer'][0]['step'] < 8 and training['scaler']['scale'] < 2**40
+    assert 'Skipped' not in (tmp_path / 'log.txt').read_text()
 
 
 def test_early_stopping_and_tensorboard(tiny, tmp_path):
@@ -63,19 +69,6 @@ def test_early_stopping_and_tensorboard(tiny, tmp_path):
         2,
         3,
     ]
-
-
-def test_a_damaged_image_is_named_from_inside_a_worker(tiny, tmp_path, monkeypatch):
-    from swin_dense.apis import train as module
-
-    data, plan = shutil.copytree(tiny['seg']['data'], tmp_path / 'data'), module.plan_length
-    image = sorted(data.glob('images/training/*'))[0]
-    monkeypatch.setattr(module, 'plan_length', lambda *arguments: (image.write_bytes(b''), plan(*arguments))[1])
-    with pytest.raises(UserError, match=image.name) as caught:
-        train(
-            tiny['seg']['config'], tmp_path / 'run', data=data, iters=5, cfg_options={'train_dataloader.num_workers': 1}
-        )
-    assert 'Traceback' not in str(caught.value)
 
 
 def test_running_out_of_memory_names_remedies():
