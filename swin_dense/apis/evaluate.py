@@ -89,7 +89,7 @@ def _read_folder(config: Config, checkpoint: Checkpoint, test_dev: bool) -> Data
         config.test_evaluator = {'type': PARTS[config.default_scope].metric}
         spec = _read_test_dev(config, Path(config.get('data', {}).get('root', 'data/coco')))
     elif folders(config, 'test'):
-        spec = read_data(config, ('val',), checkpoint.meta.get('held_out'))
+        spec = read_data(config, ('val',), checkpoint)
     else:
         return None
     if checkpoint.classes:

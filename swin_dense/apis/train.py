@@ -179,7 +179,7 @@ def _read_data(
     task, spec = task_of(config), None
     fit_channel_order(config, previous)
     if splits := tuple(stage for stage in stages if folders(config, stage)):
-        spec = read_data(config, splits, previous and previous.meta.get('held_out'))
+        spec = read_data(config, splits, previous, resuming=bool(previous))
     if spec and 'train' in splits:
         task.fit_classes(config, len(spec.classes))
         task.fit_training_data(config, spec)

@@ -68,7 +68,7 @@ def use_folder(config: Config, root: str | Path | None, options: Mapping[str, An
         if (unused := config.get('data') or {}) and not any(folders(config, stage) for stage in STAGES):
             if unused.get('root') not in _STANDARD_DATA:
                 logger.warning('data.root is not used, as the config names its own data sets. --data replaces them.')
-            del config['data']
+            config.pop('data')
         return
     path = Path((config.get('data') or {}).get('root', 'data')).expanduser()
     if not path.is_dir():
@@ -100,13 +100,17 @@ def folders(config: Config, stage: str) -> list[dict[str, Any]]:
     return [part for part in sections(config.get(f'{stage}_dataloader')) if part.get('type') == name]
 
 
-def read_data(config: Config, splits: tuple[str, ...], held_out: list[str] | None = None) -> DatasetSpec:
-    """Read and check the config's data folder. `held_out` is the split that an earlier run made."""
+def read_data(
+    config: Config, splits: tuple[str, ...], trained: Checkpoint | None = None, resuming: bool = False
+) -> DatasetSpec:
+    """Read and check the config's data folder, with the split that was made for the `trained` model, if any."""
     options = as_plain(config.data)
     root, semantic = options.pop('root'), task_of(config).kind(config) == 'semantic'
     if (options.setdefault('task', 'semantic' if semantic else 'detection') == 'semantic') != semantic:
         raise UserError(f'The config {config.experiment_name} cannot learn the task {options["task"]}.')
-    spec = read_folder(root, splits=splits, held_out=held_out, **options)
+    # Removing an image that stopped a run is enough to let it go on.
+    held_out = trained.meta.get('held_out') if trained else None
+    spec = read_folder(root, splits=splits, held_out=held_out, skip_missing=resuming, **options)
     spec.raise_on_errors()
     for finding in spec.findings[:_FINDINGS_SHOWN]:
         logger.info(f'{finding.level}: {finding.file}: {finding.message}')

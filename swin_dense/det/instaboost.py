@@ -47,8 +47,9 @@ class _Patch:
         return _Patch(cv2.warpAffine(self.pixels, local, (stop - start).tolist()), *start.tolist())
 
 
-@TRANSFORMS.register_module()
-class PasteJitter(BaseTransform):
+# mmdet's own, which needs a compiled package, has the name InstaBoost.
+@TRANSFORMS.register_module('PasteJitter')
+class InstaBoost(BaseTransform):
     """Moves the objects of `results['instances']` in `results['img']`, with their masks and boxes.
 
     Objects that overlap move as one. Crowds, objects without a mask and whatever overlaps them stay in place.

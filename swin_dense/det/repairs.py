@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+from mmdet.evaluation import CocoMetric
 from mmdet.models import SSDHead
 from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 from torch import Tensor
 
 _stock_paste, _stock_ssd_layers = fcn_mask_head._do_paste_mask, SSDHead._init_layers
+_stock_scoring = CocoMetric.compute_metrics
 
 
 def _paste(masks: Tensor, boxes: Tensor, height: int, width: int, skip_empty: bool = True) -> Any:
@@ -21,4 +24,10 @@ def _ssd_layers(head: Any) -> None:
     head.loss_cls = None
 
 
-fcn_mask_head._do_paste_mask, SSDHead._init_layers = _paste, _ssd_layers
+def _scoring(metric: Any, results: list) -> Any:
+    """With NumPy 2, pycocotools fails on the list that a config gives as `iou_thrs`."""
+    metric.iou_thrs = np.atleast_1d(metric.iou_thrs)
+    return _stock_scoring(metric, results)
+
+
+fcn_mask_head._do_paste_mask, SSDHead._init_layers, CocoMetric.compute_metrics = _paste, _ssd_layers, _scoring

@@ -147,7 +147,7 @@ def test_a_config_with_its_own_data_set_trains_tests_and_reports(tiny, derive, t
         (tmp_path / 'folder/per_class.json').read_text()
     )
     assert (
-        (run / 'report.html').read_text().count('<figure')
+        (tmp_path / 'own/report.html').read_text().count('<figure')
         == (tmp_path / 'folder/report.html').read_text().count('<figure')
         > 0
     )

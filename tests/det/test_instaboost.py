@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from swin_dense.det.instaboost import PasteJitter
+from swin_dense.det.instaboost import InstaBoost
 
 HEIGHT, WIDTH = 120, 160
 
@@ -33,7 +33,7 @@ def scene(*instances):
 
 def jitter(results, seed=0, **options):
     np.random.seed(seed)
-    return PasteJitter(**dict(prob=1, color_prob=0) | options)(dict(results))
+    return InstaBoost(**dict(prob=1, color_prob=0) | options)(dict(results))
 
 
 @pytest.mark.parametrize('rle', [False, True])

@@ -1,6 +1,6 @@
 """Training masks that stay small through resizing, flipping, cropping and padding."""
 
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import mmcv
@@ -30,6 +30,7 @@ class LazyMasks(BitmapMasks):
     def __init__(self, crops: list[Crop], rows: np.ndarray, columns: np.ndarray) -> None:
         self.crops, self.rows, self.columns = crops, rows, columns
         self.height, self.width = len(rows), len(columns)
+        self._bitmaps: np.ndarray | None = None
         self._drawn: Tensor | None = None
 
     @classmethod
@@ -41,11 +42,24 @@ class LazyMasks(BitmapMasks):
 
     @property
     def masks(self) -> np.ndarray:
-        masks = np.zeros((len(self), self.height, self.width), np.uint8)
-        for mask, crop in zip(masks, self.crops, strict=True):
-            rows, columns, pixels = self._visible(crop)
-            mask[np.ix_(rows, columns)] = pixels
-        return masks
+        """The bitmaps. From now on they are the masks, because transforms such as CopyPaste draw on them."""
+        if self._bitmaps is None:
+            masks = np.zeros((len(self), self.height, self.width), np.uint8)
+            for mask, crop in zip(masks, self.crops, strict=True):
+                rows, columns, pixels = self._visible(crop)
+                mask[np.ix_(rows, columns)] = pixels
+            self.masks = masks
+        return cast(np.ndarray, self._bitmaps)
+
+    @masks.setter
+    def masks(self, masks: np.ndarray) -> None:
+        self.crops, self._bitmaps, self._drawn = [(mask, 0, 0) for mask in masks], masks, None
+        self.height, self.width = masks.shape[1:]
+        self.rows, self.columns = np.arange(self.height), np.arange(self.width)
+
+    def __reduce__(self) -> tuple:
+        """A copy of the crops would no longer be a view of the bitmaps."""
+        return LazyMasks, (self.crops, self.rows, self.columns)
 
     def _visible(self, crop: Crop) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The present rows and columns that show `crop`, and its pixels there."""
