@@ -48,7 +48,7 @@ def measure(config: Config, size: tuple[int, int] | None = None) -> Complexity:
     with torch.device('meta'):
         model = build_model(Config(config.to_dict() | {'fast': False})).eval()  # The twins save multiplications.
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            _run_heads(model, model.extract_feat(torch.empty(1, 3, *size)))
+            _run_heads(model, model.extract_feat(torch.empty(1, config.model.backbone.get('in_channels', 3), *size)))
     return Complexity(sum(weight.numel() for weight in model.parameters()) / 1e6, counter.get_total_flops() / 2e9)
 
 

@@ -90,7 +90,7 @@ def _choose_reader(stated: Reader, fitted: Reader, start: Checkpoint | None) -> 
 
 
 def _reading_steps(config: Any) -> Iterator[dict[str, Any]]:
-    parts = [config[key] for key in config] if isinstance(config, Config) else config
+    parts = list(config.values()) if isinstance(config, Config) else config
     return (section for section in sections(parts) if section.get('type') == 'ReadImage')
 
 
@@ -121,6 +121,10 @@ def _set_reader(config: Config, reader: Reader) -> None:
             preprocessor[key] = [round(sum(values) / len(values), 3)]
     preprocessor.update(dict.fromkeys(preprocessor.keys() & {'bgr_to_rgb', 'rgb_to_bgr'}, False))
     _set_channel_order(config, 'rgb')
+    for step in sections(list(config.values())):
+        fills = step.get('pad_val')
+        if isinstance(fills, dict) and isinstance(colour := fills.get('img'), list | tuple) and len(colour) == 3:
+            fills['img'] = round(sum(colour) / 3)
 
 
 def _check_augmentation(config: Config, reader: Reader) -> None:

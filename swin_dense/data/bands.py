@@ -98,6 +98,8 @@ class Reader(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
             self.check(name, raster.values.shape[2], raster.values.dtype.name)
             return read_image(raster.values if raster.alpha is None else np.dstack([raster.values, raster.alpha]))
         values = _masked(raster, self.scaling.no_data, self.scaling.alpha_is_band)
+        if raster.alpha is not None and values.shape[2] == len(self.scaling.low) - 1:
+            raise ImageError(name, f'calls a band alpha, but the model takes {self.kind}. Save it as a plain band.')
         self.check(name, values.shape[2], values.dtype.name)
         if (values.dtype.kind == 'f') != self.scaling.dtype.startswith('float'):
             _check_units(name, values, self.scaling)
@@ -237,7 +239,8 @@ def _check_units(name: object, values: np.ndarray, scaling: Scaling) -> None:
     """Whole numbers may be passed as floats. Reflectances from 0 to 1 may not stand in for counts, nor the reverse."""
     present = np.abs(np.ma.getdata(values)[~_missing(values)])
     largest, usual = float(present.max(initial=0)), max(map(abs, scaling.low + scaling.high))
-    if 0 < min(largest, usual) <= _FRACTIONS and max(largest, usual) > _COUNTS:
+    are_fractions = largest <= _FRACTIONS and (present % 1).any()  # not just a dark tile
+    if (are_fractions and usual > _COUNTS) or (usual <= _FRACTIONS and largest > _COUNTS):
         problem = f'holds {values.dtype} up to {largest:g}, but the model takes {scaling.dtype} up to about {usual:g}.'
         raise ImageError(name, f'{problem} Give it values in the units that it is trained on.')
 

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 from mmengine.config import Config
+from mmengine.dataset import Compose
 from PIL import Image
 
 import swin_dense
@@ -102,6 +103,15 @@ def test_colour_transforms_are_left_out_of_a_shipped_config_and_refused_in_the_u
     own.experiment_name = 'mine'
     with pytest.raises(UserError, match='PhotoMetricDistortion in train_dataloader'):
         fit_bands(own, read_folder(scenes), None)
+
+
+def test_a_padding_colour_serves_all_bands(scenes):
+    config = read_config('upernet_swin_t_lite')
+    steps = config.test_dataloader.dataset.pipeline
+    steps[1] = dict(type='Pad', size=(128, 128), pad_val=dict(img=(114, 114, 114)))
+    fit_bands(config, read_folder(scenes), None)
+    image = Compose(steps[:2])({'img_path': scenes / 'images/val/val0.tif'})['img']
+    assert image[-1, -1].tolist() == [114] * 5
 
 
 @pytest.mark.parametrize('bands', [2, 5, 130])

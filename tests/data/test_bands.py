@@ -95,6 +95,8 @@ def test_a_fourth_band_is_alpha_only_if_it_is_marked_and_behaves_so(tmp_path):
     path = write(tmp_path / 'a.tif', values, photometric='rgb', extrasamples=['unassalpha'])
     assert fit_reader([path]) == Reader()
     assert (Reader().read(path)[:9] == 255).all()
+    with pytest.raises(UserError, match='calls a band alpha'):
+        fit_reader([write(tmp_path / 'b.tif', values)]).read(path)
 
 
 def test_a_hot_pixel_changes_only_itself(tmp_path):
