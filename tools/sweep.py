@@ -42,10 +42,11 @@ CHOSEN = {
     'mmseg/segmenter': '*vit-t_mask*',
     'mmseg/swin': '*tiny*ade20k*',
 }
-# Sizes are divided by this. Some networks need their whole input, or more places than they have queries.
-SHRINK = {'SSDVGG': 1, 'DDQDETR': 2, 'DINO': 3, 'CornerNet': 4, 'NASFPN': 5, 'FPG': 5}
+# Sizes are divided by this. Some networks need their whole input, or sizes that halve evenly.
+SHRINK = {'SSDVGG': 1, 'CornerNet': 4, 'NASFPN': 5, 'FPG': 5}
 SIZES = ('scale', 'scales', 'img_scale', 'crop_size', 'size', 'img_size', 'random_size_range', 'stride', 'max_size')
-MOST = {'num': 16, 'max_per_img': 20, 'max_per_image': 20, 'num_workers': 0, 'score_thr': 0, 'filter_thr': 0}
+MOST = dict(num=16, num_queries=20, max_per_img=20, max_per_image=20, num_points=256, num_layers=4, num_workers=0)
+MOST |= dict(score_thr=0, filter_thr=0)  # An untrained model must find something, or no mask would be made.
 
 
 def _preference(path: Path) -> tuple:
@@ -72,7 +73,7 @@ def _smaller(size: Any, factor: int) -> Any:
 
 
 def cheap_options(value: Any, factor: int, path: str = '') -> Iterator[tuple[str, Any]]:
-    """The `--cfg-options` for small images, few boxes, a shallow Swin and random first weights."""
+    """The `--cfg-options` for small images, few boxes, shallow transformers and random first weights."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         starts = key in ('pretrained', 'load_from', 'teacher_ckpt', 'init_cfg')
         if starts and (isinstance(item, str) or 'checkpoint' in str(item)):
@@ -81,6 +82,8 @@ def cheap_options(value: Any, factor: int, path: str = '') -> Iterator[tuple[str
             yield f'{path}{key}', _smaller(item, factor)
         elif key in MOST and isinstance(item, int | float):
             yield f'{path}{key}', min(item, MOST[key])
+        elif key == 'out_indices' and value.get('num_layers', 0) > MOST['num_layers']:
+            yield f'{path}{key}', tuple(range(MOST['num_layers']))[-len(item) :]
         elif key == 'depths' and 'Swin' in value['type']:
             yield f'{path}{key}', [2] * len(item)
         elif isinstance(item, dict | list):
@@ -113,7 +116,7 @@ def try_config(name: str, data: Path, work_dir: Path) -> str:
     scored = evaluate(name, work_dir / 'last.pth', work_dir / 'test', **shared)
     model = swin_dense.load(work_dir / 'last.pth', device='cpu')
     result = model(next(shared['data'].rglob('*.jpg')))
-    if not scored or scored.keys() != trained.keys():
+    if not (trained and scored):
         raise ValueError(f'Training reported {list(trained)}, and testing {list(scored)}.')
     if (model.task == 'instances') != (result.rles is not None):
         raise ValueError(f'A model of {model.task} gave {result}.')

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 from mmdet.evaluation import CocoMetric
-from mmdet.models import SSDHead
+from mmdet.models import DDQDETR, SSDHead
 from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 from torch import Tensor
 
-_stock_paste, _stock_ssd_layers = fcn_mask_head._do_paste_mask, SSDHead._init_layers
-_stock_scoring = CocoMetric.compute_metrics
+_stock_paste, _stock_scoring = fcn_mask_head._do_paste_mask, CocoMetric.compute_metrics
+_stock_ssd_layers, _stock_ddq_layers = SSDHead._init_layers, DDQDETR._init_layers
 
 
 def _paste(masks: Tensor, boxes: Tensor, height: int, width: int, skip_empty: bool = True) -> Any:
@@ -30,4 +30,11 @@ def _scoring(metric: Any, results: list) -> Any:
     return _stock_scoring(metric, results)
 
 
-fcn_mask_head._do_paste_mask, SSDHead._init_layers, CocoMetric.compute_metrics = _paste, _ssd_layers, _scoring
+def _ddq_layers(model: Any) -> None:
+    """Training gives these layers a second name, so checkpoints hold keys that a new model would lack."""
+    _stock_ddq_layers(model)
+    model.decoder.aux_reg_branches = model.bbox_head.aux_reg_branches
+
+
+fcn_mask_head._do_paste_mask, CocoMetric.compute_metrics = _paste, _scoring
+SSDHead._init_layers, DDQDETR._init_layers = _ssd_layers, _ddq_layers
