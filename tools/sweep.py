@@ -104,10 +104,11 @@ def make_data(folder: Path) -> None:
 def try_config(name: str, data: Path, work_dir: Path) -> str:
     """Return the kind of model that passed."""
     settings = read_config(name).to_dict()
+    library = settings['default_scope']
     factor = next((SHRINK[kind] for kind in SHRINK if repr(kind) in str(settings['model'])), 8)
-    one_class = Trait.ONE_CLASS in traits(settings['model']) if name.startswith('mmdet') else False
+    one_class = Trait.ONE_CLASS in traits(settings['model']) if library == 'mmdet' else False
     shared = dict(
-        data=data / ('one_class' if one_class else name[:5]),
+        data=data / ('one_class' if one_class else library),
         cfg_options=dict(cheap_options(settings, factor)),
         device='cpu',
     )
@@ -140,7 +141,7 @@ def _child(name: str, data: Path, work_dir: Path, log: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('names', nargs='*', help='families, such as mmdet/dino, or configs, such as mmdet::...')
+    parser.add_argument('names', nargs='*', help='families, such as mmdet/dino, or configs, by path or as mmdet::...')
     parser.add_argument('--logs', type=Path, default=Path('work_dirs/sweep'), help='folder for one log per family')
     arguments, known, failures = parser.parse_args(), families(), 0
     names = arguments.names or list(known)

@@ -5,6 +5,7 @@ ignored. 16-bit input is computed in float32.
 """
 
 from importlib import import_module
+from math import prod
 from typing import Any
 
 import torch
@@ -124,17 +125,26 @@ def deform_conv_backward_parameters(
     grad_weight.copy_(gradients[1] * options['scale'])
 
 
+def _as_read(values: Tensor, output: Tensor) -> Tensor:
+    """mmcv reads the start of each image's offsets as if they had the output's size. DyHead gives it larger ones."""
+    shape = (values.shape[1], *output.shape[2:])
+    return values.flatten(1)[:, : prod(shape)].unflatten(1, shape)
+
+
 def modulated_deform_conv_forward(*tensors: Tensor, **options: int) -> None:
     features, weight, bias, _, offset, mask, output, _ = tensors
+    offset, mask = _as_read(offset, output), _as_read(mask, output)
     output.copy_(torch.ops.torchvision.deform_conv2d(*_deform_arguments(features, weight, offset, mask, bias, options)))
 
 
 def modulated_deform_conv_backward(*tensors: Tensor, **options: int) -> None:
     features, weight, bias, _, offset, mask, _ = tensors[:7]
     grad_input, grad_weight, grad_bias, grad_offset, grad_mask, grad_output = tensors[7:]
+    offset, mask = _as_read(offset, grad_output), _as_read(mask, grad_output)
     gradients = _deform_gradients(grad_output, _deform_arguments(features, weight, offset, mask, bias, options))
     for target, gradient in zip((grad_input, grad_weight, grad_offset, grad_mask), gradients, strict=False):
-        target.copy_(gradient)
+        unread = prod(target.shape[1:]) - prod(gradient.shape[1:])
+        target.copy_(F.pad(gradient.flatten(1), (0, unread)).view(target.shape))
     if options['with_bias']:
         grad_bias.copy_(gradients[4])
 

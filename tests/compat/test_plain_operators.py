@@ -73,3 +73,11 @@ def test_nms_match_groups_boxes_under_those_that_nms_keeps():
     assert [group[0] for group in groups] == torchvision.ops.nms(boxes, scores, 0.4).tolist()
     assert sorted(torch.cat(groups).tolist()) == list(range(60))
     assert all(torchvision.ops.box_iou(boxes[group[:1]], boxes[group]).min() >= 0.4 for group in groups)
+
+
+def test_deformable_convolution_reads_the_start_of_larger_offsets():
+    features, weight, offsets, mask = random(2, 3, 4, 5), random(4, 3, 3, 3), random(2, 18, 8, 10), random(2, 9, 8, 10)
+    read = [values.flatten(1)[:, : values.shape[1] * 20].view(2, -1, 4, 5) for values in (offsets, mask)]
+    actual = ops.modulated_deform_conv2d(features, offsets, mask, weight, None, 1, 1)
+    expected = torchvision.ops.deform_conv2d(features, read[0], weight, padding=1, mask=read[1])
+    assert_same_with_gradients(actual, expected, [features, weight, offsets, mask])
