@@ -61,7 +61,7 @@ def reading_safely() -> Iterator[None]:
     """Send mmengine's checkpoint loading through our reader. Its own unpickles a download without restriction."""
 
     def load_from_swin_dense(source: str, _device: Any) -> dict[str, Any]:
-        return {'state_dict': read_any_checkpoint(source).state_dict}
+        return read_any_checkpoint(source).state_dict
 
     loader = mmengine_checkpoints.CheckpointLoader
     schemes, loader._schemes = loader._schemes, {'': load_from_swin_dense}

@@ -193,6 +193,8 @@ def _replace_loading(config: Config, stage: str, parts: Parts) -> None:
                 pipeline[index] = ConfigDict(type='ReadImage', channel_order=order)
                 if step.get('to_float32'):
                     pipeline[index].to_float32 = True
+            elif name == 'LoadProposals':
+                raise UserError('This model needs a file of proposals for its images. Use one with an rpn_head.')
             elif name in _LABEL_STEPS and name != parts.labels:
                 pipeline[index] = ConfigDict(type=parts.labels)
                 if config.default_scope == 'mmdet':

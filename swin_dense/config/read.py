@@ -58,7 +58,9 @@ def read_config(source: str | PathLike[str], cfg_options: Mapping[str, Any] | No
             if module not in _OURS:
                 import_modules_from_strings(module, wanted.get('allow_failed_imports', False))
         except ImportError as error:
-            raise UserError(f'Cannot import {module}, from custom_imports in {path}. Is it on PYTHONPATH?') from error
+            raise UserError(
+                f'Cannot import {module}, from custom_imports in {path}. Is it installed, or on PYTHONPATH?'
+            ) from error
     return config
 
 

@@ -100,7 +100,8 @@ def check_first_weights(module: nn.Module, weights: Weights, source: str) -> Non
         weights[first] = spread_channels(weights[first].float(), state[first].shape[1])
         report.resized.append(first)
     if first in weights and 2 * sum(map(torch.numel, weights.values())) > sum(map(torch.numel, state.values())):
-        report.reset = [key for key in state if key not in weights and _words(key) - known]
+        absent = [key for key in state if key not in weights]
+        report.reset = [key for key in absent if _words(key) - known or _OUTPUT_NORM.fullmatch(key)]
     _fit({key: weights[key] for key in state if key in weights}, state, 'exact', (), report)
     weights.update({key: value for key, value in module.state_dict().items() if key not in weights})
     _say(report)

@@ -107,3 +107,19 @@ def test_the_hub_stands_in_for_a_host_that_is_down(monkeypatch, url, repo):
     assert sources.resolve(url) == f'timm/{repo}'
     with pytest.raises(UserError, match='Cannot download'):
         sources.resolve(url.replace('.pth', 'to1k.pth'))
+
+
+@pytest.mark.parametrize(
+    'body',
+    [
+        dict(type='PIDNet', channels=8, ppm_channels=8),
+        dict(type='VisionTransformer', img_size=32, embed_dims=8, num_layers=1, num_heads=1),
+        dict(type='BEiT', img_size=32, embed_dims=8, num_layers=1, num_heads=1),
+        dict(type='mmdet.PyramidVisionTransformer', embed_dims=8, num_layers=[1] * 4, convert_weights=False),
+        dict(type='mmdet.DetectoRS_ResNet', depth=50, base_channels=4, stem_channels=4),
+    ],
+)
+def test_backbones_that_load_their_own_files(body):
+    weights = randomise(started(body).backbone).state_dict()
+    torch.save(weights, 'start.pth')
+    torch.testing.assert_close(started(body | dict(init_cfg=start('start.pth'))).backbone.state_dict(), weights)
