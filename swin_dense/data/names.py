@@ -40,6 +40,11 @@ def fold(name: str) -> str:
     return unicodedata.normalize('NFC', name).lower()
 
 
+def class_name(text: str) -> str:
+    """Names that look the same are the same, whatever spaces and accents a keyboard gave."""
+    return ' '.join(unicodedata.normalize('NFC', text).split())
+
+
 def is_absolute(path: str) -> bool:
     """On any system, given forward slashes."""
     return path.startswith('/') or ':' in path

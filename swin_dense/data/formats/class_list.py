@@ -11,7 +11,7 @@ import numpy as np
 
 from swin_dense.data.folder import Folder
 from swin_dense.data.label_mapping import colour_values
-from swin_dense.data.names import name_of
+from swin_dense.data.names import class_name, name_of
 from swin_dense.data.spec import quoted
 from swin_dense.errors import UserError
 
@@ -81,8 +81,8 @@ def stated_order(folder: Folder, used: Collection[str]) -> list[str]:
     """For objects that carry their own names: the classes as a list in the folder orders them, if it has them all."""
     with suppress(UserError):  # such a list may be meant for something else
         listed = read_class_list(folder, (*FILE_NAMES, 'labels.txt', 'predefined_classes.txt'))
-        if listed and set(used) <= set(listed.names):
-            return [name for name in listed.names if name in used or name.strip('_') not in _NO_OBJECTS]
+        if listed and set(used) <= set(names := list(map(class_name, listed.names))):
+            return [name for name in names if name in used or name.strip('_') not in _NO_OBJECTS]
     return []
 
 

@@ -134,6 +134,9 @@ def _new_classes(
 def _category_names(folder: Folder, file: str, content: CocoFile) -> dict[Id | None, str]:
     """Names by id, in order of id. Ids that share a name are one class."""
     used = {plain_id(key) for key in {record.category_id for record in content.annotations}}
+    if used == {None} and not content.categories:  # makesense.ai writes this when no label was made
+        folder.report('warning', file, "has no categories, so all its objects are of one class, 'object'.")
+        return {None: 'object'}
     parents = {str(category.supercategory) for category in content.categories}
     names: dict[Id | None, str] = {}
     for category in content.categories:

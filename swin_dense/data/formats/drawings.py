@@ -16,7 +16,7 @@ from swin_dense.data.formats.mask_values import is_void
 from swin_dense.data.formats.shapes import NoArea, NotFinite, Shape, Size, bitmap
 from swin_dense.data.label_mapping import PaintedMapping, count_labels
 from swin_dense.data.locate import ImageFinder, Match
-from swin_dense.data.names import parent_of
+from swin_dense.data.names import class_name, parent_of
 from swin_dense.data.objects import BadObject
 from swin_dense.data.spec import DatasetSpec, Instance, Sample, quoted
 from swin_dense.errors import UserError
@@ -50,7 +50,7 @@ def read_shapes(records: Iterable[tuple[str, Record]], read: Callable[[Record], 
     for at, record in records:
         try:
             shape = read(record)
-            shape.name, shape.at = shape.name.strip(), at
+            shape.name, shape.at = class_name(shape.name), at
             if not (shape.name or objects.is_empty(shape.box)):
                 raise BadObject('has no class. Label it and export again')
         except BadObject as error:
@@ -82,7 +82,9 @@ def assemble(finder: ImageFinder, drawings: list[Drawing], declared: Sequence[st
     named = {*chosen.values(), 'train' if 'train' in parts else None}
     shapes = (shape for part in named for drawing in parts.get(part, []) for shape in drawing.shapes)
     used = {shape.name for shape in shapes if not objects.is_empty(shape.box)} - {BACKGROUND, IGNORE}
-    classes = list(dict.fromkeys([*(declared or stated_order(folder, used)), *sorted(used)]))
+    classes = list(
+        dict.fromkeys([*(map(class_name, declared) if declared else stated_order(folder, used)), *sorted(used)])
+    )
     for file in dict.fromkeys(drawing.file for part in parts.keys() - named - {'test'} for drawing in parts[part]):
         folder.report_unused(file, 'it is in no split.')
     folder.accounted.update(drawing.image.image or '' for drawing in parts.get('test', []))

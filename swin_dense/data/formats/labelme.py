@@ -156,8 +156,10 @@ def _shape(size: Size | None, with_lines: bool, record: Record) -> Shape:
         shape = shapes.bitmap(np.asarray(_decode(record.mask).convert('L')) > 0, int(points[0]), int(points[1]), size)
     elif kind in ('line', 'linestrip', 'point') and with_lines and size:
         shape = shapes.stroke(points, LINE_WIDTH, size)
-    else:
+    elif kind in ('line', 'linestrip', 'point', 'points'):
         raise NoArea(kind)
+    else:
+        raise BadObject(f'has the shape_type {kind!r}, which is unknown or incomplete. Draw it as a polygon')
     shape.name = '' if record.label is None else str(record.label)
     shape.group, shape.crowd = record.group_id, record.difficult is True
     return shape

@@ -284,6 +284,7 @@ def test_stuff_maps_are_attached(shared):
     [
         ('roboflow_boxes', 'boxes', 13, 376),
         ('label_studio_polygons', 'instances', 5, 64),
+        ('makesense_polygons', 'instances', 1, 141),
         ('via_boxes', 'instances', 3, 18),
         ('cvat_boxes', 'boxes', 1, 20),
         ('labelme_converted', 'instances', 2, 22),
@@ -296,12 +297,6 @@ def test_real_exports(tmp_path, shared, name, task, classes, objects):
     spec.raise_on_errors()
     assert (spec.task, len(spec.classes)) == (task, classes)
     assert sum(len(sample.instances) for sample in spec.splits['val']) == objects
-
-
-def test_real_export_without_categories(tmp_path, shared):
-    with_blank_images(tmp_path, shared / 'data/coco_exports/makesense_polygons.json')
-    (error,) = errors(tmp_path, splits=('val',))
-    assert '141 objects have no category' in error
 
 
 def with_dirt(content, split):
@@ -328,3 +323,13 @@ def test_a_further_training_file_is_named_or_joined_on_request(tmp_path):
     (tmp_path / 'annotations/instances_train2017.json').rename(tmp_path / 'annotations/train2017.json')
     samples = read_folder(tmp_path, train_split='train').splits['train']
     assert len({sample.path for sample in samples}) == len({sample.id for sample in samples}) == 8
+
+
+def test_a_file_without_any_category_has_one_class(tmp_path):
+    def change(content, split):
+        each('annotations', category_id=None)(content, split)
+        content['categories'] = []
+
+    spec = read_folder(write_coco(tmp_path, change))
+    assert (spec.classes, spec.category_ids, spec.findings[0].level) == (['object'], [1], 'warning')
+    assert [item.label for item in spec.splits['val'][0].instances] == [0, 0, 0]

@@ -143,5 +143,7 @@ def test_files_without_their_images_use_the_pictures_inside_them(tmp_path, monke
 
 
 def test_names_that_differ_only_in_spelling_are_pointed_out(tmp_path):
-    write_labelme(tmp_path, make_scenes(0, ['polygon']), extra=[square('Fire_engine', 0)])
+    write_labelme(
+        tmp_path, make_scenes(0, ['polygon']), extra=[square('Fire_engine', 0), square(' fire\xa0engine', 20)]
+    )
     assert "shot 2.2.json: 'Fire_engine', 'fire engine' count as different" in said(read_folder(tmp_path), 'warning')
