@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from mmengine.model import initialize
 from torch import nn
 
 from swin_dense.apis.build import build_model, read_any_checkpoint, reading_safely
+from swin_dense.config.read import read_config
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import sections
@@ -19,6 +22,7 @@ from swin_dense.errors import UserError
 from swin_dense.weights.layouts import to_official
 from swin_dense.weights.load import check_first_weights, load_weights
 from swin_dense.weights.sources import DownloadError
+from swin_dense.weights.zoo import MODELS
 
 
 def initialise(model: Any, config: Config, classes: Sequence[str]) -> None:
@@ -45,11 +49,21 @@ def initialise(model: Any, config: Config, classes: Sequence[str]) -> None:
             'or model.pretrained=None).'
         ) from error
     refuse_planted_code(checkpoint, config.to_dict())
-    load_weights(model, checkpoint, 'finetune', classes=classes, class_layers=class_layers(model, config, len(classes)))
+    checkpoint = replace(checkpoint, classes=checkpoint.classes or _zoo_classes(checkpoint.source))
+    load_weights(model, checkpoint, 'finetune', classes=classes, wider=class_layers(model, config, len(classes)))
 
 
-def class_layers(model: nn.Module, config: Config, count: int) -> list[str]:
-    """The keys of the weights that depend on the classes: those that change shape when there is one class more."""
+def _zoo_classes(source: str) -> list[str] | None:
+    """The classes of a published model, given by its name, its address or the file that was downloaded."""
+    for entry in MODELS.values():
+        if source == entry.name or PurePath(source).name == PurePath(entry.url).name:
+            config = read_config(entry.config)
+            return task_of(config).default_classes(config)
+    return None
+
+
+def class_layers(model: nn.Module, config: Config, count: int) -> dict[str, torch.Size]:
+    """The weights that change shape when there is one class more, with the shapes that they then have."""
     wider = deepcopy(config)
     for section in sections(wider.model):
         if isinstance(section.get('class_weight'), list | tuple):
@@ -57,7 +71,9 @@ def class_layers(model: nn.Module, config: Config, count: int) -> list[str]:
     task_of(wider).fit_classes(wider, count + 1)
     with torch.random.fork_rng(devices=[]):
         shapes = {key: value.shape for key, value in build_model(wider).state_dict().items()}
-    return [key for key, value in model.state_dict().items() if shapes.get(key) != value.shape]
+    return {
+        key: shapes[key] for key, value in model.state_dict().items() if shapes.get(key, value.shape) != value.shape
+    }
 
 
 def _rules(module: nn.Module) -> list[dict[str, Any]]:

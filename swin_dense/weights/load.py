@@ -10,6 +10,7 @@ from torch import nn
 
 from swin_dense.errors import UserError
 from swin_dense.weights.adapt import embedding_as_grid, resize, spread_channels
+from swin_dense.weights.classes import carry_classes, match_classes
 from swin_dense.weights.layouts import Weights, backbone_of, from_official, to_official
 from swin_dense.weights.read import Checkpoint, as_checkpoint, read_checkpoint
 from swin_dense.weights.report import Report, name_some
@@ -29,7 +30,7 @@ def load_weights(
     mode: str = 'auto',
     *,
     classes: Sequence[str] | None = None,
-    class_layers: Collection[str] | None = None,
+    wider: Mapping[str, Sequence[int]] | None = None,
 ) -> Report:
     """Load `checkpoint` into `module` and print one line of coverage. A misfit raises before anything changes.
 
@@ -41,7 +42,8 @@ def load_weights(
       absent on either side.
     - 'finetune': layers that depend on the classes keep their present values when the count differs, or when
       `classes` differs from the file's names. Mask, semantic and auxiliary heads that the model lacks are dropped.
-      `class_layers` are the keys of those layers; without it, they are those of the shipped models' heads.
+      `wider` has the shapes of those layers with one class more, by key. With it, the classes that the file names
+      too keep their weights. Without it, the layers are those of the shipped models' heads.
     """
     if mode not in MODES:
         raise UserError(f'Unknown mode {mode!r}. Choose from {", ".join(MODES)}.')
@@ -70,11 +72,11 @@ def load_weights(
             f'{checkpoint.source} holds a backbone only, with no detection or segmentation heads. '
             f'To train from it, pass --cfg-options model.backbone.pretrained={checkpoint.source}'
         )
-    if class_layers is None:
-        class_layers = [key for key in state if _CLASS_LAYER.fullmatch(key) and _follows_classes(module, key)]
+    usual = (key for key in state if _CLASS_LAYER.fullmatch(key) and _follows_classes(module, key))
+    class_layers = dict.fromkeys(usual) if wider is None else wider
     if mode == 'finetune':
-        renamed = bool(classes and checkpoint.classes and [name.strip() for name in classes] != checkpoint.classes)
-        _set_aside_for_finetuning(weights, state, class_layers, renamed, report)
+        _set_aside_heads(weights, state, report)
+        _fit_classes(weights, state, module, class_layers, checkpoint.classes or (), classes or (), report)
     _set_aside_absent(weights, state, module, mode, report)
     fitted = {prefix + key: value for key, value in _fit(weights, state, mode, class_layers, report).items()}
     if _is_classifier(module):
@@ -137,20 +139,42 @@ def _is_headless(weights: Weights, state: Weights) -> bool:
     return bare == [True, False] and bool(weights.keys() & state.keys())
 
 
-def _set_aside_for_finetuning(
-    weights: Weights, state: Weights, class_layers: Collection[str], renamed: bool, report: Report
-) -> None:
-    """Take out of `weights` the heads that the model lacks, and the layers that belong to other classes."""
+def _set_aside_heads(weights: Weights, state: Weights, report: Report) -> None:
+    """Take out of `weights` the heads that the model lacks."""
     for head in _OPTIONAL_HEADS:
         stored = [key for key in weights if key.startswith(f'{head}.')]
         if stored and not any(key.startswith(f'{head}.') for key in state):
             report.dropped.append(head)
             for key in stored:
                 del weights[key]
-    for key in class_layers:
-        if key in weights and (renamed or weights[key].shape != state[key].shape):
-            report.reset.append(key)
-            del weights[key]
+
+
+def _fit_classes(
+    weights: Weights,
+    state: Weights,
+    module: nn.Module,
+    class_layers: Mapping[str, Sequence[int] | None],
+    stored: Sequence[str],
+    classes: Sequence[str],
+    report: Report,
+) -> None:
+    """Rearrange the layers that belong to other classes, or take them out of `weights` if nothing can be kept."""
+    names, origins = [name.strip() for name in classes], match_classes(stored, classes)
+    renamed = bool(names and stored and names != list(stored))
+    known = [name for name, origin in zip(names, origins, strict=True) if origin is not None]
+    layers = {key: wider for key, wider in class_layers.items() if key in weights}
+    for key, wider in layers.items():
+        if renamed or weights[key].shape != state[key].shape:
+            value = weights.pop(key)
+            carried = carry_classes(module, key, value, wider, origins, len(stored)) if wider and known else None
+            if carried is None:
+                report.reset.append(key)
+            else:
+                weights[key] = carried
+    if any(key in weights for key in layers):
+        report.kept_classes = known if stored else [] if report.reset else names
+    report.new_classes = [name for name in names if name not in report.kept_classes]
+    report.named_classes = bool(stored)
 
 
 def _follows_classes(module: nn.Module, key: str) -> bool:

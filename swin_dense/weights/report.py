@@ -15,6 +15,10 @@ class Report:
     resized: list[str] = field(default_factory=list)
     reset: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    # In fine-tuning, the fate of the model's classes, and whether the file has names to match them with.
+    kept_classes: list[str] = field(default_factory=list)
+    new_classes: list[str] = field(default_factory=list)
+    named_classes: bool = True
 
     def __str__(self) -> str:
         total = len(self.loaded) + len(self.reset)
@@ -22,7 +26,15 @@ class Report:
         for label, keys in (('resized', self.resized), ('left as initialised', self.reset), ('not used', self.dropped)):
             if keys:
                 parts.append(f'{label}: {", ".join(_layers(keys))}')
-        return '; '.join(parts)
+        return '\n'.join(['; '.join(parts), *self._classes()])
+
+    def _classes(self) -> list[str]:
+        fates = {'keep their weights': self.kept_classes, 'start afresh': self.new_classes}
+        lines = [f'Classes that {fate}: {name_some(names, 20)}' for fate, names in fates.items() if names]
+        if lines and not self.named_classes:
+            outcome = 'they are taken to be the same, in the same order' if self.kept_classes else 'none can be matched'
+            lines.insert(0, f'The file names no classes, so {outcome}.')
+        return lines
 
 
 def name_some(keys: list[str], limit: int = 4) -> str:

@@ -96,7 +96,7 @@ def test_boxes_only_data_switches_off_masks_and_fine_tunes_other_classes(tiny, t
     data, run = rewritten(tiny['det']['data'], tmp_path / '{{ fileDirname }}', strip), tmp_path / 'run'
     metrics = train(tiny['det']['config'], run, data=data, iters=1, load_from=str(trained['det'] / 'best.pth'))
     assert 'bbox_mAP' in metrics and 'segm_mAP' not in metrics
-    assert 'fc_cls' in (run / 'log.txt').read_text()
+    assert 'keep their weights: square, star' in (run / 'log.txt').read_text()
     assert read_config(run / 'config.py').data.root == str(data)
     assert evaluate(tiny['det']['config'], run / 'best.pth', tmp_path / 'test', data=data) == metrics
     assert load(run / 'best.pth').task == 'boxes'

@@ -107,7 +107,7 @@ def test_masks_without_boxes_get_their_own():
         ('mask2former', ('cls_embed.',)),
     ],
 )
-@pytest.mark.parametrize('classes', ['xyz', 'ab'])
+@pytest.mark.parametrize('classes', ['xyz', 'xy'])
 def test_other_classes_reset_their_layers_and_no_others(tmp_path, name, layers, classes):
     stored = randomise(build_model(fitted(narrowed(name), 3))).state_dict()
     torch.save({'state_dict': stored, 'meta': {'dataset_meta': {'classes': list('abc')}}}, tmp_path / 'abc.pth')
