@@ -9,6 +9,7 @@ from swin_dense.data.synthetic import make_instances, make_semantic
 from swin_dense.files import make_folder
 from swin_dense.inference.result import save_picture
 from swin_dense.report.draw import contact_sheet
+from swin_dense.report.scores import in_words
 
 _SIZE = (192, 256)
 _PICTURES = 4  # of each task
@@ -26,13 +27,13 @@ def demo(folder: Path, iters: int, device: str | None) -> None:
     instances, semantic = make_instances(folder / 'data/instances'), make_semantic(folder / 'data/semantic')
     runs = [
         ('cascade_swin_t_lite', instances, 'val2017', ['bbox_mAP', 'segm_mAP'], _RESIZES),
-        ('upernet_swin_t_lite', semantic, 'images/validation', ['mIoU'], _RESIZES | _CROPS),
+        ('upernet_swin_t_lite', semantic, 'images/validation', ['mIoU', 'mDice'], _RESIZES | _CROPS),
     ]
     pictures, captions, summary = [], [], []
     for name, data, unseen, shown, options in runs:
         print(f'\n{name}', flush=True)
         metrics = train(name, folder / name, data=data, iters=iters, device=device, cfg_options=options)
-        summary.append(f'{name}: ' + ', '.join(f'{key} {metrics[key]:.3f}' for key in shown))
+        summary.append(f'{name}: ' + in_words({key: metrics[key] for key in shown}))
         for result in load(folder / name / 'last.pth', device=device)(list_images(data / unseen)[:_PICTURES]):
             pictures.append(result.draw(score_threshold=0.5))
             captions.append(name)

@@ -1,5 +1,6 @@
 """COCO's average precision and recall for boxes and masks, on hotcoco."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,13 @@ from swin_dense.det.task import to_result
 from swin_dense.engine.metric import Metric, Scores
 from swin_dense.errors import UserError, logger
 from swin_dense.inference.result import Result
+from swin_dense.report.advice import NEXT_TO_NOTHING, SMALL_OBJECT, Miss
 from swin_dense.report.draw import draw_instances
 from swin_dense.rle import to_rle
 
 COCO_MAX_DETECTIONS = 100
 _SIZE_BANDS = {'_s': 1, '_m': 2, '_l': 3}
+_AP_NAMES = {'box AP': 'bbox_AP', 'mask AP': 'segm_AP'}
 _SHOWN_SCORE = 0.3  # the detections that pictures show
 
 
@@ -114,6 +117,26 @@ class DetectionMetric(Metric):
             scores.per_class[name] |= {f'{kind}_AP': _mean(curves), f'{kind}_AP50': _mean(curves[0])}
             if kind == 'bbox' and curves[0, 0] >= 0:
                 scores.precision_recall[name] = curves[0].tolist()
+
+    def misses(self, zooms: Sequence[float]) -> list[Miss]:
+        misses = {}
+        predicted = np.bincount(np.concatenate([r.labels for r in self.records]), minlength=len(self.classes))
+        for label, name in enumerate(self.classes):
+            row = self.scores.per_class[name]
+            scores = {word: 100 * ap for word, key in _AP_NAMES.items() if (ap := row.get(key)) is not None}
+            if scores and min(scores.values()) < NEXT_TO_NOTHING:
+                outcome = ', '.join(f'{word} {score:.1f}' for word, score in scores.items())
+                misses[label] = Miss(name, outcome if predicted[label] else 'never predicted', least_size=SMALL_OBJECT)
+        sides = defaultdict(list)
+        for sample, record, zoom in zip(self.samples, self.records, zooms, strict=True) if misses else ():
+            objects = [item for item in sample.instances if not item.crowd]
+            # Weak detections fill any cap, so it matters only where the objects need much of it.
+            is_cut = len(record.scores) >= self.max_detections and 2 * len(objects) > self.max_detections
+            for item in (item for item in objects if item.label in misses):
+                x1, y1, x2, y2 = item.box
+                sides[item.label].append(zoom * abs((x2 - x1) * (y2 - y1)) ** 0.5)
+                misses[item.label].crowd = max(misses[item.label].crowd, is_cut * len(objects))
+        return [replace(miss, size=float(np.median(sides[label]))) for label, miss in misses.items()]
 
     def errors(self, sample: Sample, record: Result) -> tuple[float, str]:
         found = record.above(_SHOWN_SCORE)

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -82,14 +82,3 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * unit:
             return f'{seconds / unit:.1f} {name}'
     return f'{seconds:.0f} s'
-
-
-def number(value: float | None) -> str:
-    return 'n/a' if value is None else str(value) if isinstance(value, int) else f'{value:.3f}'
-
-
-def table(rows: Mapping[str, Mapping[str, float | None]]) -> str:
-    columns = list(next(iter(rows.values()), []))
-    width = max(map(len, rows), default=0)
-    lines = [['', *columns], *([name, *(number(row[column]) for column in columns)] for name, row in rows.items())]
-    return '\n'.join(f'  {name:<{width}}' + ''.join(f'{cell:>11}' for cell in cells) for name, *cells in lines)

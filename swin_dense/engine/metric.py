@@ -12,6 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.structures import BaseDataElement
 
 from swin_dense.data.spec import Sample
+from swin_dense.report.advice import Miss
 from swin_dense.report.content import Confusion
 
 
@@ -48,6 +49,10 @@ class Metric(BaseMetric):
 
     def score(self, samples: Sequence[Sample], records: Sequence[Any]) -> Scores:
         raise NotImplementedError
+
+    def misses(self, zooms: Sequence[float]) -> list[Miss]:
+        """The classes that the last evaluation never found. Each sample was resized by its zoom for the model."""
+        return []
 
     def errors(self, sample: Sample, record: Any) -> tuple[float, str]:
         """How bad a prediction is, as a number to sort by and in words."""

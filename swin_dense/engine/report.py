@@ -9,18 +9,20 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from swin_dense.config.bands import reader_of
 from swin_dense.data.bands import Reader
-from swin_dense.engine.log import number, table
+from swin_dense.engine.advice import advice_for
 from swin_dense.engine.metric import Metric
 from swin_dense.errors import logger
 from swin_dense.files import OutputFolder, write_output
-from swin_dense.report.content import Example, Report
+from swin_dense.report.content import Advice, Example, Report
 from swin_dense.report.html import write_report
+from swin_dense.report.scores import in_words, table
 
 Metrics = dict[str, float | None]
 
@@ -50,7 +52,8 @@ def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
 def plain_metrics(metrics: Mapping[str, Any], ours: Metric) -> Metrics:
     """An evaluator's figures, as metrics.json has them. CocoMetric gives none at all where nothing was detected."""
     plain: Metrics = {}
-    for name, value in (metrics or ours.scores.metrics).items():
+    given: Mapping[str, Any] = metrics or ours.scores.metrics
+    for name, value in given.items():
         value = value.item() if getattr(value, 'ndim', None) == 0 else value
         if value is None or isinstance(value, Real):
             absent = value is None or math.isnan(value) or (name.startswith('coco/') and value == -1)
@@ -72,6 +75,22 @@ class ReportHook(Hook):
 
     priority = 'LOW'
 
+    def __init__(self) -> None:
+        self.zooms: dict[str, float] = {}  # by which each image was resized for the model
+        self.tested_steps: int | None = None
+        self.advice: Advice | None = None
+
+    def before_run(self, runner: Any) -> None:
+        meta = runner.job.checkpoint.meta if runner.job.checkpoint else {}
+        self.tested_steps = meta['step'] if isinstance(meta.get('step'), int) else None
+
+    def after_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        for output in outputs or ():
+            if (zoom := getattr(output, 'scale_factor', None)) is not None:
+                self.zooms[str(output.get('img_path'))] = float(np.min(zoom))
+
+    after_test_iter = after_val_iter
+
     def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
         history, runner.metrics = runner.history, plain_metrics(metrics, runner.metric)
         quoted = headline(runner.metrics, runner.metric)
@@ -80,19 +99,21 @@ class ReportHook(Hook):
             watched = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
             history.validations.append({'step': runner.iter, 'metrics': watched})
         best = '' if history.evaluations_since_best() else '  (best so far: best.pth)'
-        logger.info(f'step {runner.iter}: {_in_words(quoted)}{best}')
+        logger.info(f'step {runner.iter}: {in_words(quoted)}{best}')
+        self.advice = advice_for(runner, self.zooms, runner.iter)
         self._write(runner, {'step': runner.iter})
 
     def after_train(self, runner: Any) -> None:
         if runner.val_loop is None:
             self._write(runner, {'step': runner.iter})
         else:
-            _log_details(runner.metrics, runner.metric)
+            _log_details(runner.metrics, runner.metric, self.advice)
 
     def after_test_epoch(self, runner: Any, metrics: Any = None) -> None:
         runner.metrics = plain_metrics(metrics, runner.metric)
-        logger.info(_in_words(headline(runner.metrics, runner.metric)))
-        _log_details(runner.metrics, runner.metric)
+        logger.info(in_words(headline(runner.metrics, runner.metric)))
+        self.advice = advice_for(runner, self.zooms, self.tested_steps)
+        _log_details(runner.metrics, runner.metric, self.advice)
         # In a run's own folder, the new report keeps that run's curves.
         if (curves := Path(runner.work_dir, 'history.json')).exists() and OutputFolder(curves.parent).is_free(
             curves.name
@@ -118,23 +139,22 @@ class ReportHook(Hook):
             precision_recall=metric.scores.precision_recall,
             confusion=metric.scores.confusion,
             worst=_worst_images(metric, reader_of(runner.cfg)),
+            advice=self.advice,
         )
         write_report(folder / 'report.html', report)
 
 
-def _in_words(metrics: Metrics) -> str:
-    return ', '.join(f'{name} {number(value)}' for name, value in metrics.items())
-
-
-def _log_details(metrics: Metrics, ours: Metric) -> None:
+def _log_details(metrics: Metrics, ours: Metric, advice: Advice | None) -> None:
     quoted = headline(metrics, ours)
     rest = [(name, value) for name, value in metrics.items() if name not in quoted]
-    logger.info('\n'.join('  ' + _in_words(dict(rest[start : start + 6])) for start in range(0, len(rest), 6)))
+    logger.info('\n'.join('  ' + in_words(dict(rest[start : start + 6])) for start in range(0, len(rest), 6)))
     # Counts are whole numbers. A class with any score, even 0, has its part in the means.
     present = {name: row for name, row in ours.scores.per_class.items() if float in map(type, row.values())}
     logger.info(table(present))
     if absent := len(ours.scores.per_class) - len(present):
         logger.info(f'  {absent} more classes do not occur in these images.')
+    if advice:
+        logger.warning(str(advice))
 
 
 def _worst_images(metric: Metric, reader: Reader) -> list[Example]:

@@ -14,6 +14,7 @@ from swin_dense.engine.devices import GUARDED
 from swin_dense.engine.report import History, headline, plain_metrics
 from swin_dense.errors import UserError, logger
 from swin_dense.fast.twins import stock_named
+from swin_dense.report.scores import in_words
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 
@@ -129,7 +130,7 @@ def _score_best_afresh(runner: Any) -> None:
     metrics = plain_metrics(runner.score_quietly(), runner.metric)
     model.load_state_dict(live)
     runner.history.evaluations = [{'step': best.meta['step'], **headline(metrics, runner.metric)}]
-    logger.info(f'{BEST}, scored afresh: {runner.history.evaluations[0]}')
+    logger.info(f'{BEST}, scored afresh: {in_words(runner.history.evaluations[0])}')
 
 
 def warn_if_inexact(config: Any) -> None:

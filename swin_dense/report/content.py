@@ -24,6 +24,19 @@ class Confusion:
 
 
 @dataclass
+class Advice:
+    """Which classes the model never found, and what to try."""
+
+    summary: str
+    findings: Sequence[str]
+    remedies: Sequence[str]
+
+    def __str__(self) -> str:
+        findings, remedies = (''.join(f'\n  {line}' for line in lines) for lines in (self.findings, self.remedies))
+        return f'{self.summary}{findings}\nWhat to try:{remedies}'
+
+
+@dataclass
 class Report:
     """A score that is None or NaN is shown as not available."""
 
@@ -36,3 +49,4 @@ class Report:
     precision_recall: Mapping[str, Sequence[float]] = field(default_factory=dict)  # name -> 101 precisions at IoU 0.5
     confusion: Confusion | None = None
     worst: Sequence[Example] = ()
+    advice: Advice | None = None

@@ -2,10 +2,8 @@
 
 import base64
 import io
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 
@@ -14,7 +12,8 @@ from PIL import Image
 
 from swin_dense.files import write_output
 from swin_dense.report.charts import COLOURS, Points, line_chart, small_curve
-from swin_dense.report.content import Confusion, Example, Report
+from swin_dense.report.content import Advice, Confusion, Example, Report
+from swin_dense.report.scores import as_text, percentage
 from swin_dense.report.style import STYLE
 
 _HEADLINES = {
@@ -23,6 +22,7 @@ _HEADLINES = {
     'segm_mAP': 'Mask AP',
     'segm_mAP_50': 'Mask AP at IoU 0.5',
     'mIoU': 'Mean IoU',
+    'mDice': 'Mean Dice',
     'mAcc': 'Mean class accuracy',
     'aAcc': 'Pixel accuracy',
 }
@@ -50,25 +50,24 @@ def write_report(path: str | PathLike[str], report: Report) -> None:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<title>{escape(report.title)}</title><style>{STYLE}</style></head>\n'
-        f'<body><h1>{escape(report.title)}</h1><nav>{links}</nav>\n{content}\n</body></html>\n'
+        f'<body><h1>{escape(report.title)}</h1><nav>{links}</nav>\n{_advice(report.advice)}{content}\n</body></html>\n'
     )
     with write_output(Path(path)) as file:
         file.write(page.encode(errors='replace'))
 
 
-def _known(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)
+def _advice(advice: Advice | None) -> str:
+    if not advice:
+        return ''
+    findings, remedies = (
+        ''.join(f'<li>{escape(line)}</li>' for line in lines) for lines in (advice.findings, advice.remedies)
+    )
+    return f'<aside><h3>{escape(advice.summary)}</h3><ul>{findings}</ul><h3>What to try</h3><ul>{remedies}</ul></aside>'
 
 
-def _scale(values: Iterable[float | None]) -> int:
-    """Whether scores are fractions or percentages."""
-    return 100 if any(value and value > 1 for value in values if not isinstance(value, Integral)) else 1
-
-
-def _number(value: float | None, scale: int) -> str:
-    if not _known(value):
-        return '<span class="absent" title="not available">n/a</span>'
-    return f'{value:,}' if isinstance(value, Integral) else f'{value:.{3 if scale == 1 else 1}f}'
+def _number(name: str, value: float | None) -> str:
+    text = as_text(name, value)
+    return '<span class="absent" title="not available">n/a</span>' if text == 'n/a' else text
 
 
 def _table(header: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]) -> str:
@@ -81,19 +80,20 @@ def _table(header: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]) -> 
 def _scores(metrics: Mapping[str, float | None]) -> str:
     def cards(kind: str, names: Mapping[str, str]) -> str:
         body = ''.join(
-            f'<div title="{escape(key)}"><small>{escape(name)}</small><b>{_number(metrics[key], scale)}</b></div>'
+            f'<div title="{escape(key)}"><small>{escape(name)}</small><b>{_number(key, metrics[key])}</b></div>'
             for key, name in names.items()
         )
         return body and f'<div class="{kind}">{body}</div>'
 
-    scale = _scale(metrics.values())
     main = cards('cards main', {key: name for key, name in _HEADLINES.items() if key in metrics})
     return main + cards('cards', {key: key for key in metrics if key not in _HEADLINES})
 
 
 def _series(history: Sequence[Mapping]) -> dict[str, Points]:
     keys = dict.fromkeys(key for row in history for key in row if key != 'step')
-    return {key: [(row['step'], row[key]) for row in history if key in row] for key in keys}
+    return {
+        key: [(row['step'], percentage(key, row[key]) or row[key]) for row in history if key in row] for key in keys
+    }
 
 
 def _history(report: Report) -> str:
@@ -110,24 +110,23 @@ def _history(report: Report) -> str:
 
 def _per_class(classes: Mapping[str, Mapping[str, float | None]]) -> str:
     columns = list(dict.fromkeys(column for row in classes.values() for column in row))
-    scale = _scale(value for row in classes.values() for value in row.values())
 
-    def cell(value: float | None) -> str:
-        if value is None or not _known(value) or isinstance(value, Integral):
-            return f'<td>{_number(value, scale)}</td>'
-        return f'<td class="bar" style="--share:{value / scale:.0%}">{_number(value, scale)}</td>'
+    def cell(column: str, value: float | None) -> str:
+        score = percentage(column, value)
+        bar = '' if score is None else f' class="bar" style="--share:{score:.0f}%"'
+        return f'<td{bar}>{_number(column, value)}</td>'
 
-    rows = [(name, [cell(row.get(column)) for column in columns]) for name, row in classes.items()]
+    rows = [(name, [cell(column, row.get(column)) for column in columns]) for name, row in classes.items()]
     return _table(['Class', *columns], rows)
 
 
 def _precision_recall(curves: Mapping[str, Sequence[float]]) -> str:
     # COCO's evaluation gives -1 throughout for a class without objects.
-    areas = {name: np.mean(curve) for name, curve in curves.items() if len(curve) and np.min(curve) >= 0}
-    ranked = {f'{name} ({areas[name]:.2f})': curves[name] for name in sorted(areas, key=lambda name: -areas[name])}
+    areas = {name: 100 * np.mean(curve) for name, curve in curves.items() if len(curve) and np.min(curve) >= 0}
+    ranked = {f'{name} ({areas[name]:.1f})': curves[name] for name in sorted(areas, key=lambda name: -areas[name])}
     if not ranked:
         return ''
-    note = '<p>Precision against recall at IoU 0.5, both from 0 to 1. The area under each curve is in brackets.</p>'
+    note = '<p>Precision against recall at IoU 0.5, both from 0 to 1. In brackets: the AP there, 0 to 100.</p>'
     if len(ranked) > len(COLOURS):
         return f'{note}<div class="curves">{"".join(small_curve(*item) for item in ranked.items())}</div>'
     series = {name: list(zip(np.linspace(0, 1, len(curve)), curve, strict=True)) for name, curve in ranked.items()}

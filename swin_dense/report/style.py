@@ -7,12 +7,15 @@ body { margin: 0 auto; max-width: 1180px; padding: 24px 20px 60px; color: #1c233
 h1 { margin: 0 0 6px; font-size: 26px }
 h2 { margin: 36px 0 12px; padding-bottom: 5px; border-bottom: 1px solid #d9dee6; font-size: 19px }
 h3 { margin: 22px 0 8px; font-size: 15px }
-h1, figcaption, .legend, .settings td { overflow-wrap: anywhere }
+h1, aside, figcaption, .legend, .settings td { overflow-wrap: anywhere }
 nav a { margin-right: 14px; color: #1769d2; text-decoration: none; display: inline-block }
 p, small, .absent { color: #5b6575 }
 figure { margin: 0 }
 figcaption { font-weight: 600 }
 img { display: block; width: 100% }
+
+aside { margin-top: 20px; padding: 1px 18px; border-left: 5px solid #d1305c; background: #fdf1f4 }
+aside h3, aside ul { margin: 12px 0 }
 
 .cards { display: flex; flex-wrap: wrap; gap: 10px; margin-bottom: 10px }
 .cards div { min-width: 128px; padding: 8px 14px; border-radius: 8px; background: #f3f5f8 }

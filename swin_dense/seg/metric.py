@@ -1,8 +1,9 @@
-"""Mean intersection over union, from whole-number counts."""
+"""Intersection over union and Dice, from whole-number counts."""
 
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from mmengine.registry import METRICS
 from swin_dense.data.spec import Sample
 from swin_dense.engine.metric import Metric, Scores
 from swin_dense.errors import UserError
+from swin_dense.report.advice import NEXT_TO_NOTHING, THIN_REGION, Miss
 from swin_dense.report.content import Confusion
 from swin_dense.report.draw import draw_label_map
 from swin_dense.seg.task import to_result
+
+_MEASURED_IMAGES = 3  # for each class that was never found
 
 
 @dataclass
@@ -61,13 +65,38 @@ class SemanticMetric(Metric):
         # As in mmseg, a class that is neither present nor predicted stays out of the means.
         with np.errstate(invalid='ignore'):
             overlap, accuracy = 100 * correct / (true + predicted - correct), 100 * correct / true
-        metrics = {'mIoU': np.nanmean(overlap), 'mAcc': np.nanmean(accuracy), 'aAcc': 100 * correct.sum() / true.sum()}
+            dice = 200 * correct / (true + predicted)
+        metrics = {'mIoU': np.nanmean(overlap), 'mDice': np.nanmean(dice), 'mAcc': np.nanmean(accuracy)}
+        metrics['aAcc'] = 100 * correct.sum() / true.sum()
+        columns = {'IoU': overlap, 'Dice': dice, 'accuracy': accuracy}
         per_class = {
-            name: {'IoU': _number(overlap[label]), 'accuracy': _number(accuracy[label]), 'pixels': int(true[label])}
+            name: {key: _number(values[label]) for key, values in columns.items()} | {'pixels': int(true[label])}
             for label, name in enumerate(self.classes)
         }
         numbers = {name: _number(value) for name, value in metrics.items()}
         return Scores(numbers, per_class, confusion=Confusion(self.classes, confusion))
+
+    def misses(self, zooms: Sequence[float]) -> list[Miss]:
+        assert self.scores.confusion
+        counts, misses = self.scores.confusion.counts, []
+        for label, name in enumerate(self.classes):
+            row, overlap = counts[label], self.scores.per_class[name]['IoU'] or 0
+            if row.any() and overlap < NEXT_TO_NOTHING:
+                outcome = f'IoU {overlap:.1f}' if counts[:, label].any() else 'never predicted'
+                if (other := row.argmax()) != label:
+                    outcome += f', {row[other] / row.sum():.0%} of it taken for {self.classes[other]}'
+                misses.append(Miss(name, outcome, self._thickness(label, zooms), THIN_REGION, row.sum() / counts.sum()))
+        return misses
+
+    def _thickness(self, label: int, zooms: Sequence[float]) -> float:
+        """Twice the area of the class's regions over their outline, which is the width of a line."""
+        holding = (i for i, record in enumerate(self.records) if label in record.cells // len(self.classes))
+        widths = []
+        for index in islice(holding, _MEASURED_IMAGES):
+            mask = np.pad(self._kept_truth(self.samples[index], self.records[index]) == label, 1)
+            outline = np.count_nonzero(mask[1:] != mask[:-1]) + np.count_nonzero(mask[:, 1:] != mask[:, :-1])
+            widths.append(zooms[index] * 2 * np.count_nonzero(mask) / max(int(outline), 1))
+        return float(np.median(widths))
 
     def errors(self, sample: Sample, record: Record) -> tuple[float, str]:
         true, predicted = np.divmod(record.cells, len(self.classes))
@@ -75,9 +104,11 @@ class SemanticMetric(Metric):
         return share, f'{share:.0%} of the labelled pixels are wrong'
 
     def draw(self, sample: Sample, record: Record, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        truth = _unpack(record.truth, record.shape) if record.truth else self._truth(sample)
-        prediction = _unpack(record.label_map, record.shape)
+        truth, prediction = self._kept_truth(sample, record), _unpack(record.label_map, record.shape)
         return draw_label_map(image, truth, self.classes), draw_label_map(image, prediction, self.classes)
+
+    def _kept_truth(self, sample: Sample, record: Record) -> np.ndarray:
+        return _unpack(record.truth, record.shape) if record.truth else self._truth(sample)
 
     def _truth(self, sample: Sample) -> np.ndarray:
         assert sample.mask_path

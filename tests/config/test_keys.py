@@ -110,7 +110,7 @@ OBEYED = [
     ('train_cfg', 'train_cfg = dict(by_epoch=False, max_iters=6, val_interval=2, val_begin=3)', lambda seen: [point['step'] for point in seen.runner.history.evaluations] == [4, 6] and seen.epochs == [0] * 5 + [1]),
     ('val_cfg', "val_cfg = dict(type='OwnValLoop', fp16=True)", lambda seen: seen.own_loop and (False, True) in seen.types),
     ('val_dataloader', 'val_dataloader = val_cfg = val_evaluator = None', lambda seen: metrics() == {} and Path('run/last.pth').exists()),
-    ('val_evaluator', "val_evaluator = dict(type='IoUMetric', iou_metrics=['mDice'])", lambda seen: 'mDice' in metrics() and 'mIoU' not in metrics()),
+    ('val_evaluator', "val_evaluator = dict(type='IoUMetric', iou_metrics=['mFscore'])", lambda seen: 'mFscore' in metrics() and 'mIoU' not in metrics()),
     ('optim_wrapper', "optim_wrapper.update(type='AmpOptimWrapper', clip_grad=dict(max_norm=1))", lambda seen: (True, True) in seen.types and 'train/grad_norm' in seen.runner.message_hub.log_scalars),
     ('optim_wrapper', 'optim_wrapper.update(accumulative_counts=3)', lambda seen: read('run/last.pth')['training']['optimizer'][0]['step'] == 2),
     ('param_scheduler', "train_cfg = dict(by_epoch=False, max_iters=6, val_interval=1)\nparam_scheduler = dict(type='ReduceOnPlateauLR', monitor='mIoU', rule='greater', patience=0, threshold=99.0)", lambda seen: seen.rates[:4] == pytest.approx([1e-4, 1e-4, 1e-5, 1e-6])),

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from swin_dense.report.content import Confusion, Example, Report
+from swin_dense.report.content import Advice, Confusion, Example, Report
 from swin_dense.report.html import write_report
 
 
@@ -47,6 +47,7 @@ def full_report(name, classes):
         precision_recall={name: np.linspace(1, 0, 101) for name in names},
         confusion=Confusion(names, np.ones((classes, classes))),
         worst=[Example(name, picture, picture)],
+        advice=Advice(name, [name], [name]),
     )
 
 
@@ -68,7 +69,16 @@ def test_empty_parts_are_left_out(render):
 
 def test_missing_scores_are_not_shown_as_zero(render):
     text = render(Report('t', metrics={'bbox_mAP': 0.0, 'a': None}, per_class={'x': {'AP': np.nan, 'n': 1200}})).text
-    assert (text.count('n/a'), text.count('0.000'), text.count('1,200')) == (2, 1, 1)
+    assert (text.count('n/a'), text.count('0.0'), text.count('1,200')) == (2, 1, 1)
+
+
+def test_ap_is_shown_from_0_to_100_and_a_poor_iou_stays_poor(render):
+    metrics = {'bbox_mAP': 0.537, 'segm_AR@100': 0.25, 'pascal_voc/AP50': 1.0, 'mIoU': 0.4, 'MAE': 0.125}
+    classes, curves = {'x': {'bbox_AP50': 0.004}}, {'x': [0.5] * 101}
+    page = render(Report('t', {}, metrics, (), [{'step': 1, 'bbox_mAP': 0.537}], classes, curves))
+    numbers = [text for text in page.text if re.fullmatch(r'(x \()?[\d.]+\)?', text)]
+    assert numbers == ['53.7', '0.4', '25.0', '100.0', '0.125', '0.4', 'x (50.0)']
+    assert '>50</text>' in base64.b64decode(page.all('img')[0]['src'].partition(',')[2]).decode()
 
 
 def test_a_long_falling_loss_with_gaps_is_drawn_falling(render):

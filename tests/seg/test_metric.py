@@ -26,8 +26,9 @@ def test_equal_to_counting_by_hand_and_to_mmseg(count, ignored, dtype):
             confusion[true, predicted] += 1
     np.testing.assert_array_equal(scores.confusion.counts, confusion)
     areas = IoUMetric.intersect_and_union(torch.tensor(predictions), torch.tensor(truths.astype(int)), count, ignored)
-    stock = IoUMetric.total_area_to_metrics(*areas)
-    expected = {name: 100 * np.nanmean(stock[key]) for name, key in dict(mIoU='IoU', mAcc='Acc', aAcc='aAcc').items()}
+    stock = IoUMetric.total_area_to_metrics(*areas, ['mIoU', 'mDice'])
+    expected = {name: 100 * np.nanmean(stock[name.removeprefix('m')]) for name in ('mIoU', 'mDice', 'mAcc', 'aAcc')}
+    assert scores.per_class['2']['Dice'] == pytest.approx(100 * stock['Dice'][2], abs=1e-4)
     assert scores.metrics == pytest.approx(expected, abs=1e-4)
     assert (scores.per_class['0']['IoU'], scores.per_class['1']['IoU']) == (None, 0)
 
