@@ -2,6 +2,7 @@
 """Train one config of each mmdet and mmseg family for two steps, score it, and predict from its checkpoint alone."""
 
 import argparse
+import faulthandler
 import gc
 import json
 import multiprocessing
@@ -46,6 +47,7 @@ CHOSEN = {
 SHRINK = {'SSDVGG': 1, 'CornerNet': 4, 'NASFPN': 5, 'FPG': 5}
 SIZES = ('scale', 'scales', 'img_scale', 'crop_size', 'size', 'img_size', 'random_size_range', 'stride', 'max_size')
 MOST = dict(num=16, num_queries=20, max_per_img=20, max_per_image=20, num_points=256, num_layers=4, num_workers=0)
+MOST |= dict(lr=1e-5)  # Two steps leave no room for the warm-up.
 MOST |= dict(score_thr=0, filter_thr=0)  # An untrained model must find something, or no mask would be made.
 
 
@@ -73,7 +75,7 @@ def _smaller(size: Any, factor: int) -> Any:
 
 
 def cheap_options(value: Any, factor: int, path: str = '') -> Iterator[tuple[str, Any]]:
-    """The `--cfg-options` for small images, few boxes, shallow transformers and random first weights."""
+    """The `--cfg-options` for small images, few boxes, shallow backbones and random first weights."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         starts = key in ('pretrained', 'load_from', 'teacher_ckpt', 'init_cfg')
         if starts and (isinstance(item, str) or 'checkpoint' in str(item)):
@@ -86,6 +88,8 @@ def cheap_options(value: Any, factor: int, path: str = '') -> Iterator[tuple[str
             yield f'{path}{key}', tuple(range(MOST['num_layers']))[-len(item) :]
         elif key == 'depths' and 'Swin' in value['type']:
             yield f'{path}{key}', [2] * len(item)
+        elif key == 'stage_blocks':
+            yield f'{path}{key}', [1] * len(item)
         elif isinstance(item, dict | list):
             yield from cheap_options(item, factor, f'{path}{key}.')
 
@@ -132,6 +136,7 @@ def _child(name: str, data: Path, work_dir: Path, log: Path) -> None:
     with log.open('w') as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    faulthandler.enable()
     try:
         print(try_config(name, data, work_dir))
     except Exception as error:
@@ -161,7 +166,7 @@ def main() -> int:
                 child.start()
                 child.join()
             failures += bool(child.exitcode)
-            last = log.read_text().strip().rpartition('\n')[2]
+            last = log.read_text().strip().rpartition('\n')[2] if child.exitcode >= 0 else f'signal {-child.exitcode}'
             print('FAIL' if child.exitcode else 'pass', name, config.rpartition('/')[2], last, sep='  ', flush=True)
     print(f'{len(names) - failures} of {len(names)} passed. The logs are in {arguments.logs}.')
     return int(failures > 0)

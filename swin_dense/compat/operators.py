@@ -92,7 +92,7 @@ def _deform_arguments(
     tensors = widen(
         features,
         weight,
-        offset,
+        offset.nan_to_num(),  # At NaN, torchvision reads outside its memory, so a run that diverges would crash.
         features.new_zeros(len(features), 1) if mask is None else mask,
         bias if bias is not None and options['with_bias'] else weight.new_zeros(len(weight)),
     )

@@ -19,6 +19,8 @@ from swin_dense.seg.export import segmenter_graph
 
 # The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
 _FIXED_CLASSES = ('backbone', 'train_cfg', 'STDCHead')
+# Backbones that fail on other sizes, which their own data sets never have. Test images are padded for them.
+_SIZE_DIVISORS = {'PIDNet': 8, 'DDRNet': 8, 'UNet': 16}
 _IGNORED_LABEL = ('ignore_index', 'ignore_label', 'seg_pad_val')
 
 
@@ -44,6 +46,8 @@ def fit_classes(config: Config, count: int) -> None:
             head.pop('out_channels', None)  # One thresholded output tells two classes apart, and no more.
     if preprocessor := config.model.get('data_preprocessor'):
         preprocessor['seg_pad_val'] = ignored
+        for name in lineage(config.model.get('backbone'), MODELS).keys() & _SIZE_DIVISORS:
+            preprocessor['test_cfg'] = preprocessor.get('test_cfg') or {'size_divisor': _SIZE_DIVISORS[name]}
     steps = [(step, TRANSFORMS) for step in sections(config.get('train_dataloader'))]
     losses = [(loss, MODELS) for head in _heads(config) for loss in sections(head.get('loss_decode'))]
     for part, registry in steps + losses:

@@ -81,3 +81,9 @@ def test_deformable_convolution_reads_the_start_of_larger_offsets():
     actual = ops.modulated_deform_conv2d(features, offsets, mask, weight, None, 1, 1)
     expected = torchvision.ops.deform_conv2d(features, read[0], weight, padding=1, mask=read[1])
     assert_same_with_gradients(actual, expected, [features, weight, offsets, mask])
+
+
+def test_offsets_that_diverged_do_not_crash_the_process():
+    offsets = torch.full((1, 18, 8, 8), torch.nan, requires_grad=True)
+    output = ops.deform_conv2d(torch.randn(1, 4, 8, 8), offsets, torch.randn(4, 4, 3, 3), 1, 1)
+    assert output.shape == (1, 4, 8, 8) and torch.autograd.grad(output.sum(), offsets)
