@@ -13,6 +13,11 @@ from mmengine.model import BaseTTAModel
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from swin_dense.errors import UserError
+from swin_dense.fast.twins import stock_name
+
+_MERGEABLE = ('StandardRoIHead', 'CascadeRoIHead', 'HybridTaskCascadeRoIHead')
+_CANNOT_MERGE = '--tta can merge the masks of Mask R-CNN, Cascade Mask R-CNN and HTC only. Test this model without it.'
 _FLIPPED_AXES = {'horizontal': [3], 'vertical': [2], 'diagonal': [2, 3]}
 _NMS_FOR_MODELS_WITHOUT = dict(type='nms', iou_threshold=0.5)  # Sparse R-CNN needs none for a single view
 
@@ -25,6 +30,8 @@ class DetectionTTA(BaseTTAModel):
         """`data` holds `inputs` and `data_samples`, each a list over the views of lists over the images."""
         if not getattr(self.module, 'with_mask', False):
             return super().test_step(data)
+        if stock_name(type(getattr(self.module, 'roi_head', None)).__name__) not in _MERGEABLE:
+            raise UserError(_CANNOT_MERGE)
         images = zip(zip(*data['inputs'], strict=True), zip(*data['data_samples'], strict=True), strict=True)
         return [
             self._predict_with_masks([_View(self.module, *view) for view in zip(inputs, samples, strict=True)])
@@ -36,6 +43,8 @@ class DetectionTTA(BaseTTAModel):
         settings = self.module.test_cfg.get('rcnn', self.module.test_cfg)
         for samples in data_samples_list:
             for sample in samples:
+                if 'masks' in sample.pred_instances:
+                    raise UserError(_CANNOT_MERGE)
                 sample.pred_instances.bboxes = _mirror(sample.pred_instances.bboxes, sample, sample.ori_shape)
             if len(samples) > 1:
                 samples[0].pred_instances = _suppress([sample.pred_instances for sample in samples], settings)

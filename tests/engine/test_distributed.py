@@ -68,6 +68,33 @@ def test_two_processes_match_one_and_resume(models, tmp_path, name):
         assert json.loads((tmp_path / 'two' / file).read_text()) == json.loads((tmp_path / 'test' / file).read_text())
 
 
+def test_two_processes_obey_the_keys_that_concern_them(tiny, tmp_path):
+    """The auxiliary head gets no loss here, and each process notes the images that it draws."""
+    (tmp_path / 'own_parts.py').write_text(
+        'from mmengine.registry import MODELS\n'
+        'from mmengine.dist import get_rank\n'
+        'from mmseg.models import EncoderDecoder\n'
+        '@MODELS.register_module()\n'
+        'class Noting(EncoderDecoder):\n'
+        '    def _auxiliary_head_forward_train(self, maps, samples):\n'
+        f'        with open({str(tmp_path)!r} + f"/drawn{{get_rank()}}", "a") as file:\n'
+        '            print(*(sample.img_path for sample in samples), file=file)\n'
+        '        return {}\n'
+    )
+    config = tmp_path / 'own.py'
+    config.write_text(
+        f'_base_ = {str(tiny["seg"]["config"])!r}\n__import__("sys").path.append({str(tmp_path)!r})\n'
+        "custom_imports = dict(imports=['own_parts'])\nmodel = dict(type='Noting')\n"
+        "find_unused_parameters = True\nrandomness = dict(diff_rank_seed=True)\n"
+        "train_dataloader = dict(sampler=dict(type='DefaultSampler'), dataset=dict(indices=8))\n"
+        "val_evaluator = dict(type='IoUMetric', iou_metrics=['mDice'])\n"
+    )
+    in_two_processes(*training(tiny['seg'] | {'config': config}, tmp_path / 'run', '--epochs', 1))
+    drawn = [(tmp_path / f'drawn{rank}').read_text().split() for rank in (0, 1)]
+    assert list(map(len, drawn)) == [4, 4] and len({*drawn[0], *drawn[1]}) == 8
+    assert 'mDice' in json.loads((tmp_path / 'run/metrics.json').read_text())
+
+
 def test_torchrun(tiny, trained, tmp_path):
     launch = [sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2', f'--master-port={free_port()}']
     command = ['test', tiny['seg']['config'], trained['seg'] / 'last.pth', '--data', tiny['seg']['data']]
