@@ -9,8 +9,8 @@ _base_ = [
 model = dict(
     data_preprocessor=dict(size=(320, 320)),
     backbone=dict(drop_path_rate=0.1),
-    decode_head=dict(channels=128, norm_cfg=dict(type='BN')),
-    auxiliary_head=dict(channels=64, norm_cfg=dict(type='BN')),
+    decode_head=dict(channels=128, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss')),
+    auxiliary_head=dict(channels=64, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss')),
 )
 optim_wrapper = dict(
     paramwise_cfg=dict(custom_keys={name: dict(lr_mult=20) for name in ('decode_head', 'auxiliary_head')})

@@ -114,6 +114,8 @@ def build_trained_model(
     task.fit_classes(config, len(classes))
     _check_variant(config, checkpoint)
     fit_channel_order(config, checkpoint)
+    if isinstance(stored := checkpoint.meta.get('config'), Mapping) and stored.get('tile'):
+        config.setdefault('tile', stored['tile'])
     follow_checkpoint(config, checkpoint)
     model = build_model(config, full_outputs=full_outputs)
     load_weights(model, checkpoint, 'exact')

@@ -30,6 +30,7 @@ from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
 from swin_dense.engine.work_dir import SUBMISSION, claim_for_pictures, claim_for_testing, picture_name
 from swin_dense.errors import UserError, logger
 from swin_dense.files import OutputFolder
+from swin_dense.inference.model import score_in_tiles
 from swin_dense.inference.result import JPEG_QUALITY
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 
@@ -113,6 +114,10 @@ def _prepare(
     model = build_trained_model(config, checkpoint, classes, full_outputs).to(device)
     if spec:
         fit_evaluation(config, spec)
+    if config.get('tile'):
+        if tta:
+            raise UserError('--tta does not work in tiles. Leave it out, or add --cfg-options tile=0 for whole images.')
+        score_in_tiles(model, config, 'test', classes)
     if tta:
         with building(config, 'tta_model'):
             model = MODELS.build(use_tta(config) | {'module': model})

@@ -47,7 +47,7 @@ def export(
             class_names=list(model.class_names),
             category_ids=model.category_ids,
             resize=_resize_rule(model.config),
-            **reading,
+            **reading | ({'swin_dense_format': 2, 'tile': model.tile} if model.tile else {}),
             **graph.settings,
         )
     for note in graph.notes:
@@ -87,6 +87,6 @@ def _resize_rule(config: Config) -> Resize | None:
         if step['type'] == 'Resize' and plain and rule is None:
             sides = [step['scale']] if isinstance(step['scale'], int) else step['scale']
             rule = Resize(max(sides), min(sides))
-        elif step['type'] not in ('ReadImage', 'PackDetInputs', 'PackSegInputs'):
+        elif step['type'] not in ('ReadImage', 'PackDetInputs', 'PackSegInputs') and step.get('scale_factor') != 1:
             refuse(f'{dict(step)} in its test pipeline')
     return rule

@@ -62,7 +62,7 @@ def check_tiling(size: int, overlap: float) -> None:
 def predict_tiled(model: Model, image: Source, size: int, overlap: float = 0.25) -> Result:
     """Run `model` on square tiles of an image that share at least `overlap` of their side, and join the results."""
     check_tiling(size, overlap)
-    reader = getattr(model, 'reader', Reader())
+    reader, model = getattr(model, 'reader', Reader()), getattr(model, 'whole', model)
     image = reader.read(image)
     height, width = image.shape[:2]
     if max(height, width) <= size:

@@ -1,5 +1,7 @@
 """Training, from a config and a data folder to a work directory."""
 
+import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -20,15 +22,21 @@ from swin_dense.apis.build import (
     read_any_checkpoint,
 )
 from swin_dense.apis.initialise import initialise
+from swin_dense.apis.minutes import steps_in
 from swin_dense.compat.failures import explain_model_failures
+from swin_dense.config.auto import Hardware, choose_recipe
 from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
+from swin_dense.config.keys import check_keys
 from swin_dense.config.plan import Batch, plan_batch, plan_length
-from swin_dense.config.read import read_config
+from swin_dense.config.read import override, read_config
+from swin_dense.config.recipe import Recipe, recipe_config
+from swin_dense.config.size import set_image_size, warn_if_vanishing
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
 from swin_dense.config.write import write_config
+from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
@@ -40,7 +48,11 @@ from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
 from swin_dense.engine.work_dir import CONFIG, claim_for_training
 from swin_dense.errors import UserError, logger
 from swin_dense.files import make_folder
+from swin_dense.inference.model import score_in_tiles
 from swin_dense.weights.read import Checkpoint, read_checkpoint
+from swin_dense.weights.sources import DownloadError, resolve
+
+_LENGTHS = ('epochs', 'iters', 'minutes')
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,11 @@ class TrainOptions:
     data_options: Mapping[str, Any] = field(default_factory=dict)
     epochs: int | None = None
     iters: int | None = None
+    minutes: float | None = None
+    image_size: int | None = None
+    lr: float | None = None
+    val_interval: int | None = None  # the fewest steps between validations that `minutes` left time for
+    recipe: Mapping[str, Any] | None = None  # what was chosen in place of a config
     batch_size: int | None = None
     seed: int | None = None
     precision: str | None = None
@@ -58,15 +75,25 @@ class TrainOptions:
     max_detections: int | None = None
     tensorboard: bool | None = None
 
+    def __post_init__(self) -> None:
+        for name in (*_LENGTHS, 'image_size', 'lr', 'batch_size'):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UserError(f'{name} must be more than 0, not {value}.')
+
     def inherit(self, earlier: Mapping[str, Any]) -> 'TrainOptions':
         missing = [name for name, value in asdict(self).items() if value is None or value == {}]
-        if self.epochs or self.iters:
-            missing = [name for name in missing if name not in ('epochs', 'iters')]
+        if self.epochs or self.iters or self.minutes:
+            missing = [name for name in missing if name not in _LENGTHS]
+        if self.minutes and earlier.get('minutes'):  # The steps were timed when the run began.
+            missing, earlier = (
+                [*missing, 'iters'],
+                {**earlier, 'iters': round(earlier['iters'] * self.minutes / earlier['minutes'])},
+            )
         return replace(self, **{name: earlier[name] for name in missing if name in earlier})
 
 
 def train(
-    config: str | Path,
+    config: str | Path | None = None,
     work_dir: str | Path | None = None,
     *,
     resume: bool = False,
@@ -75,30 +102,27 @@ def train(
     cfg_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, float | None]:
-    """Train, and return the metrics of the last validation. `options` are the fields of `TrainOptions`."""
-    cfg_options, chosen = dict(cfg_options or {}), TrainOptions(**options)
-    # The schedule follows these two as it follows --epochs and --iters, unless it is changed along with them.
-    for name in () if any(key.startswith('param_scheduler') for key in cfg_options) else ('epochs', 'iters'):
-        if isinstance(length := cfg_options.get(f'train_cfg.max_{name}'), int) and length > 0:
-            if chosen.epochs or chosen.iters:
-                raise UserError(f'train_cfg.max_{name} has no effect beside --epochs or --iters. Give one length.')
-            chosen = replace(chosen, **{name: cfg_options.pop(f'train_cfg.max_{name}')})
+    """Train, and return the metrics of the last validation. `options` are the fields of `TrainOptions`.
+
+    Without a `config`, one is chosen from the `data` and the hardware.
+    """
+    chosen, cfg_options = _with_length(TrainOptions(**options), dict(cfg_options or {}))
     with logging_to():
-        settings = read_config(config, cfg_options)
-    stated_folder, resume = settings.pop('work_dir', None), settings.pop('resume', False) or resume
-    folder = Path(work_dir or stated_folder or Path('work_dirs', settings.experiment_name))
-    for key in ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'):
-        if not settings.get(key):
-            raise UserError(f'The config {settings.experiment_name} has no {key}, so it cannot train.')
-    previous = _previous_run(folder, resume, settings)
+        stated = read_config(config, cfg_options) if config else Config(_without_config(chosen, work_dir))
+    stated_folder, resume = stated.pop('work_dir', None), stated.pop('resume', False) or resume
+    folder = Path(work_dir or stated_folder or Path('work_dirs', stated.experiment_name))
+    previous = _previous_run(folder, resume, stated)
     if previous:
         chosen = chosen.inherit(previous.content['training']['options'])
-    if load_from:
-        settings.load_from = load_from
 
-    target, level = choose_device(device), settings.get('log_level')
-    with process_group(target, settings), logging_to(level=level):
-        batch = plan_batch(settings, get_world_size(), chosen.batch_size)
+    target, level = choose_device(device), stated.get('log_level')
+    with process_group(target, stated), logging_to(level=level):
+        settings, spec, reasons = stated, None, []
+        if not config:
+            chosen, spec, reasons = _choose(chosen, target, load_from, previous)
+            settings = _chosen_config(chosen, stated.experiment_name, cfg_options)
+        settings.update({'load_from': load_from} if load_from else {})
+        batch = _plan_batch(settings, chosen)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'))
         config_file = claim_for_training(folder, previous)
         with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors(), explain_model_failures():
@@ -106,26 +130,95 @@ def train(
                 raise UserError(f'The processes see different checkpoints in {folder}. Use a folder that all share.')
             if resume and not previous:
                 logger.info(f'There is no {folder / checkpoints.LAST} to resume, so this run starts at step 0.')
+            for reason in reasons:
+                logger.info(reason)
             _apply_options(settings, chosen, previous)
-            job = _prepare(settings, chosen, batch, target, previous)
+            job = _prepare(settings, chosen, batch, target, previous, spec)
             del previous  # The runner lets go of it once it is loaded.
-            runner = SwinRunner(settings, folder, job)
-            if is_main_process():
-                write_config(settings, config_file)
-                if config_file.name != CONFIG:
-                    logger.info(f'{CONFIG} has been edited, so it stays. This run writes {config_file}.')
-                if job.meta['held_out']:
-                    write_json(folder / 'split.json', job.split)
-            metrics = runner.run()
-            files = 'best.pth, last.pth, metrics.json' if 'val' in job.loaders else 'last.pth'
-            logger.info(f'Done. {folder} holds {files} and report.html.')
-            return metrics
+            return _run(settings, job, folder, config_file)
+
+
+def _run(config: Config, job: Job, folder: Path, config_file: Path) -> dict[str, float | None]:
+    runner = SwinRunner(config, folder, job)
+    if is_main_process():
+        write_config(config, config_file)
+        if config_file.name != CONFIG:
+            logger.info(f'{CONFIG} has been edited, so it stays. This run writes {config_file}.')
+        if job.meta['held_out']:
+            write_json(folder / 'split.json', job.split)
+    metrics = runner.run()
+    files = 'best.pth, last.pth, metrics.json' if 'val' in job.loaders else 'last.pth'
+    logger.info(f'Done. {folder} holds {files} and report.html.')
+    return metrics
+
+
+def _with_length(options: TrainOptions, cfg_options: dict[str, Any]) -> tuple[TrainOptions, dict[str, Any]]:
+    """The schedule follows a length among `cfg_options` as it follows --iters, unless it is changed along with it."""
+    stated = [name for name in _LENGTHS if getattr(options, name)]
+    for name in () if any(key.startswith('param_scheduler') for key in cfg_options) else ('epochs', 'iters'):
+        if isinstance(cfg_options.get(key := f'train_cfg.max_{name}'), int):
+            stated, options = [*stated, key], replace(options, **{name: cfg_options.pop(key)})
+    if len(stated) > 1:
+        raise UserError(f'Give the run one length, not both {" and ".join(stated)}.')
+    return options, cfg_options
+
+
+def _without_config(options: TrainOptions, work_dir: str | Path | None) -> dict[str, Any]:
+    """All that is known of the config before the data has been read."""
+    if not (options.data or work_dir):
+        raise UserError('Name your images and labels with --data DIR, or a config.')
+    return {'experiment_name': Path(options.data or work_dir or '').expanduser().resolve().name}
+
+
+def _choose(
+    options: TrainOptions, device: torch.device, load_from: str | None, previous: Checkpoint | None
+) -> tuple[TrainOptions, DatasetSpec | None, list[str]]:
+    """The options with a recipe. A new one comes with the data that was read for it, and with its reasons."""
+    if previous and not options.recipe:
+        raise UserError(f'{previous.source} was trained from a config. Name that, or its config.py, to resume it.')
+    if previous:
+        return options, None, []
+    if not options.data:
+        raise UserError('Name your images and labels with --data DIR, or a config.')
+    spec = read_folder(options.data, **options.data_options)
+    spec.raise_on_errors()
+    free = torch.cuda.mem_get_info(device)[0] if device.type == 'cuda' else None
+    recipe, reasons = choose_recipe(spec, Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1))
+    if recipe.start and not load_from:
+        try:
+            resolve(recipe.start)
+            reasons.append(f'First weights: the whole trained model {recipe.start}.')
+        except DownloadError as error:
+            recipe.start = None
+            reasons.append(f"First weights: ImageNet's backbone, since the trained model cannot be fetched. {error}")
+    return replace(options, recipe=all_gather_object(asdict(recipe))[0]), spec, reasons
+
+
+def _chosen_config(options: TrainOptions, name: str, cfg_options: Mapping[str, Any]) -> Config:
+    config = recipe_config(Recipe(**options.recipe or {}))
+    config.experiment_name = name
+    override(config, cfg_options)
+    check_keys(config)
+    for key in config.keys() & {'work_dir', 'resume', 'launcher', 'log_level', 'env_cfg'}:
+        raise UserError(f'{key} is read before a config has been chosen. Use the option of its name, or give a config.')
+    return config
+
+
+def _plan_batch(config: Config, options: TrainOptions) -> Batch:
+    for key in ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'):
+        if not config.get(key):
+            raise UserError(f'The config {config.experiment_name} has no {key}, so it cannot train.')
+    batch = plan_batch(config, get_world_size(), options.batch_size)
+    config.optim_wrapper.optimizer.update({'lr': options.lr} if options.lr else {})
+    return batch
 
 
 def _apply_options(config: Config, options: TrainOptions, previous: Checkpoint | None) -> None:
     for name in ('patience', 'max_detections', 'tensorboard'):
         if getattr(options, name) is not None:
             config[name] = getattr(options, name)
+    if options.image_size:
+        set_image_size(config, options.image_size)
     config.randomness = {'seed': 0} | dict(config.get('randomness') or {})
     if options.seed is not None:
         config.randomness.seed = options.seed
@@ -134,30 +227,20 @@ def _apply_options(config: Config, options: TrainOptions, previous: Checkpoint |
 
 
 def _prepare(
-    config: Config, options: TrainOptions, batch: Batch, device: torch.device, previous: Checkpoint | None
+    config: Config,
+    options: TrainOptions,
+    batch: Batch,
+    device: torch.device,
+    previous: Checkpoint | None,
+    spec: DatasetSpec | None,
 ) -> Job:
     """Fit `config` to the data and the options, and build what it then describes. After this it does not change."""
     stages = ['train', 'val'][: 2 if config.get('val_dataloader') and config.get('val_cfg', {}) is not None else 1]
-    spec, datasets = _read_data(config, stages, previous)
+    spec, datasets = _read_data(config, stages, previous, spec)
     classes, synchronised = list(datasets['train'].metainfo['classes']), batch.processes > 1 and device.type == 'cuda'
     loaders = build_loaders(config, datasets, device, batch.accumulation)
-    epoch = len(loaders['train']) // batch.accumulation
-    steps = plan_length(config, epoch, options.epochs, options.iters)
     precision = choose_precision(config, device, options.precision)
     check_later_parts(config)
-
-    ids = spec.category_ids if spec else getattr(datasets['train'], 'cat_ids', [])
-    meta = checkpoints.describe(config.to_dict(), classes, ids) | {'held_out': spec and spec.held_out}
-    training = {
-        'images': len(datasets['train']),
-        'total_batch': batch.total,
-        'labels': {split: spec.label_digest(split) for split in spec.splits} if spec else {},
-        'options': as_plain(asdict(replace(options, data=config.data.root if spec else None))),
-    }
-    if previous:
-        check_resumable(previous, meta, training, steps)
-    plan, rate = f'{steps} steps of {batch}, {steps / epoch:.3g} epochs', config.optim_wrapper.optimizer.get('lr', 0)
-    logger.info(f'Plan: {plan}; learning rate {rate:.3g}; {precision} on {device}')
     with building(config, 'hooks'):
         warn_if_inexact(config)
         full_outputs = needs_full_outputs(config, 'val')
@@ -166,23 +249,55 @@ def _prepare(
     model = build_model(config, synchronised, full_outputs)
     if not previous:
         initialise(model, config, classes)
+    if config.get('tile') and 'val' in stages:
+        score_in_tiles(model, config, 'val', classes)
+    job = Job(model.to(device), loaders, precision, {'config': config.experiment_name}, previous)
+
+    epoch = len(loaders['train']) // batch.accumulation
+    if options.minutes and not options.iters:
+        steps, interval = steps_in(options.minutes, config, job, batch.accumulation)
+        options = replace(options, iters=steps, val_interval=interval)
+    steps = plan_length(config, epoch, options.epochs, options.iters)
+    if options.minutes:
+        config.train_cfg.val_interval = max(config.train_cfg.val_interval, options.val_interval or 1)
+    _describe(job, config, replace(options, data=config.data.root if spec else None), batch, spec)
+    if previous:
+        check_resumable(previous, job.meta, job.training, steps)
+    plan, rate = f'{steps} steps of {batch}, {steps / epoch:.3g} epochs', config.optim_wrapper.optimizer.get('lr', 0)
+    logger.info(f'Plan: {plan}; learning rate {rate:.3g}; {precision} on {device}')
     data = spec.root if spec else config.train_dataloader.dataset.type
-    shown = {'config': config.experiment_name, 'data': data, 'plan': plan, 'device': f'{device}, {precision}'}
-    split = {name: [str(sample.path) for sample in samples] for name, samples in spec.splits.items()} if spec else {}
-    return Job(model.to(device), loaders, precision, shown, previous, meta, training, split)
+    job.shown |= {'data': data, 'plan': plan, 'device': f'{device}, {precision}'}
+    return job
+
+
+def _describe(job: Job, config: Config, options: TrainOptions, batch: Batch, spec: DatasetSpec | None) -> None:
+    """Fill in what the job's checkpoints will say of it."""
+    dataset: Any = job.loaders['train'].dataset
+    ids = spec.category_ids if spec else getattr(dataset, 'cat_ids', [])
+    job.meta = checkpoints.describe(config.to_dict(), dataset.metainfo['classes'], ids)
+    job.meta['held_out'] = spec and spec.held_out
+    splits = spec.splits if spec else {}
+    job.split = {name: [str(sample.path) for sample in samples] for name, samples in splits.items()}
+    job.training = {
+        'images': len(dataset),
+        'total_batch': batch.total,
+        'labels': {split: spec.label_digest(split) for split in splits if spec},
+        'options': as_plain(asdict(options)),
+    }
 
 
 def _read_data(
-    config: Config, stages: list[str], previous: Checkpoint | None
+    config: Config, stages: list[str], previous: Checkpoint | None, spec: DatasetSpec | None
 ) -> tuple[DatasetSpec | None, dict[str, Any]]:
     """The data folder, if a stage reads it, and each stage's data set. The model is sized for their classes."""
-    task, spec = task_of(config), None
+    task = task_of(config)
     fit_channel_order(config, previous)
     if splits := tuple(stage for stage in stages if folders(config, stage)):
-        spec = read_data(config, splits, previous, resuming=bool(previous))
+        spec = read_data(config, splits, previous, bool(previous), spec)
     if spec and 'train' in splits:
         task.fit_classes(config, len(spec.classes))
         task.fit_training_data(config, spec)
+        warn_if_vanishing(config, spec)
         if previous:
             follow_checkpoint(config, previous, training=True)
         else:

@@ -27,7 +27,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 def check_run_paths(args: argparse.Namespace) -> None:
     """Fail before the seconds that importing PyTorch takes."""
-    find_config(args.config)
+    if args.config:
+        find_config(args.config)
     if args.data and not Path(args.data).expanduser().is_dir():
         raise UserError(f'There is no data folder {args.data}. Give --data the folder that holds images and labels.')
 

@@ -9,11 +9,19 @@ from swin_dense.weights.sources import check_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('config', metavar='CONFIG', help='a config file, or the name of a shipped config')
+    parser.add_argument(
+        'config',
+        metavar='CONFIG',
+        nargs='?',
+        help='a config file, the name of a shipped config, mmdet::... or mmseg::... (default: chosen from --data)',
+    )
     add_run_options(parser)
     length = parser.add_mutually_exclusive_group()
     length.add_argument('--epochs', type=positive, metavar='N', help='passes over the data; rescales the schedule')
     length.add_argument('--iters', type=positive, metavar='N', help='optimiser steps; rescales the schedule')
+    length.add_argument('--minutes', type=float, metavar='N', help='as many steps as the first ones show to fit')
+    parser.add_argument('--image-size', type=positive, metavar='N', help='the long side of a training input')
+    parser.add_argument('--lr', type=float, metavar='X', help="the learning rate, before the config's multipliers")
     parser.add_argument(
         '--batch-size',
         type=positive,
@@ -37,6 +45,19 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f'--seed must be between 0 and {2**32 - 1}.')
     from swin_dense.apis.train import train
 
-    names = ['data', 'epochs', 'iters', 'batch_size', 'seed', 'resume', 'load_from', 'device', 'precision']
+    names = [
+        'data',
+        'epochs',
+        'iters',
+        'minutes',
+        'image_size',
+        'lr',
+        'batch_size',
+        'seed',
+        'resume',
+        'load_from',
+        'device',
+        'precision',
+    ]
     options = {name: getattr(args, name) for name in [*names, 'patience', 'max_detections', 'tensorboard']}
     train(args.config, args.work_dir, data_options=data_options(args), cfg_options=cfg_options(args), **options)

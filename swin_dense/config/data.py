@@ -101,16 +101,23 @@ def folders(config: Config, stage: str) -> list[dict[str, Any]]:
 
 
 def read_data(
-    config: Config, splits: tuple[str, ...], trained: Checkpoint | None = None, resuming: bool = False
+    config: Config,
+    splits: tuple[str, ...],
+    trained: Checkpoint | None = None,
+    resuming: bool = False,
+    spec: DatasetSpec | None = None,
 ) -> DatasetSpec:
-    """Read and check the config's data folder, with the split that was made for the `trained` model, if any."""
+    """Read and check the config's data folder, with the split that was made for the `trained` model, if any.
+
+    `spec` is the folder if it has been read already.
+    """
     options = as_plain(config.data)
     root, semantic = options.pop('root'), task_of(config).kind(config) == 'semantic'
     if (options.setdefault('task', 'semantic' if semantic else 'detection') == 'semantic') != semantic:
         raise UserError(f'The config {config.experiment_name} cannot learn the task {options["task"]}.')
     # Removing an image that stopped a run is enough to let it go on.
     held_out = trained.meta.get('held_out') if trained else None
-    spec = read_folder(root, splits=splits, held_out=held_out, skip_missing=resuming, **options)
+    spec = spec or read_folder(root, splits=splits, held_out=held_out, skip_missing=resuming, **options)
     spec.raise_on_errors()
     for finding in spec.findings[:_FINDINGS_SHOWN]:
         logger.info(f'{finding.level}: {finding.file}: {finding.message}')

@@ -19,7 +19,17 @@ KEYS = frozenset(
         *('activation_checkpointing', 'efficient_conv_bn_eval', 'log_level', 'log_processor', 'visualizer'),
         *('vis_backends', 'tta_model', 'tta_pipeline'),
         # ours
-        *('data', 'fast', 'precision', 'patience', 'max_detections', 'tensorboard', 'checkpoint_minutes', 'tta'),
+        *(
+            'data',
+            'fast',
+            'precision',
+            'patience',
+            'max_detections',
+            'tensorboard',
+            'checkpoint_minutes',
+            'tta',
+            'tile',
+        ),
     }
 )
 # The sections that no constructor checks.

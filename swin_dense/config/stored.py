@@ -60,7 +60,7 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
             f'{checkpoint.source} was not written by swin_dense, so it holds no config that can be used. '
             'Name one with --config (in Python, config=...).'
         )
-    settings = {name: stored[name] for name in ('default_scope', 'model', 'fast') if name in stored}
+    settings = {name: stored[name] for name in ('default_scope', 'model', 'fast', 'tile') if name in stored}
     settings['test_dataloader'] = {'dataset': {'pipeline': prediction_steps(stored)}}
     if 'bbox_head' in stored['model'] and stored['model'].keys() & {'teacher_config', 'teacher_backbone'}:
         drop_teacher(stored['model'])

@@ -10,6 +10,7 @@ import numpy as np
 from swin_dense.data.spec import DatasetSpec, Sample
 
 _PERCENTILES = {'min': 0, 'p10': 10, 'median': 50, 'p90': 90, 'max': 100}
+_MASKS_MEASURED = 24
 _COCO_BANDS = (32**2, 96**2)
 
 
@@ -80,3 +81,26 @@ def _by_name(counts: Counter[int], classes: list[str]) -> dict[str, int]:
 def _imbalance(counts: Counter[int]) -> float | None:
     """The commonest class over the rarest that occurs."""
     return round(max(counts.values()) / min(counts.values()), 2) if counts else None
+
+
+def finest_detail(spec: DatasetSpec) -> float:
+    """The size of the finest thing to learn, as a share of its image's long side.
+
+    For objects it is the side that nine in ten exceed. For label maps it is the mean width of the thinnest class.
+    """
+    samples = spec.splits['train']
+    if spec.task != 'semantic':
+        shares = _object_statistics(samples, spec.classes)['object_sizes']['share_of_long_side']
+        return max(shares['p10'], 1e-4) if shares else 1.0
+    assert spec.label_mapping
+    count = len(spec.classes)
+    areas, edges = np.zeros((2, count + 1))
+    for sample in samples[:: -(-len(samples) // _MASKS_MEASURED)]:
+        labels = np.minimum(spec.label_mapping.read(sample.mask_path), count)  # type: ignore[arg-type]
+        areas += np.bincount(labels.ravel(), minlength=count + 1) / max(labels.shape) ** 2
+        for first, second in ((labels[1:], labels[:-1]), (labels[:, 1:], labels[:, :-1])):
+            border = first != second
+            edges += np.bincount(np.r_[first[border], second[border]], minlength=count + 1) / max(labels.shape)
+    # A band of width w has twice as much edge as its area over w. A few stray pixels are no class to plan for.
+    widths = (2 * areas / np.maximum(edges, 1e-9))[:count][areas[:count] > 1e-4 * areas.sum()]
+    return float(widths.min(initial=1))

@@ -67,7 +67,7 @@ def _identity(meta: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
     config = as_plain(meta['config'])
     model, wrapper, loader = stock_named(config['model']), config['optim_wrapper'], config['train_dataloader']
     for section in sections(model):
-        for key in ('with_cp', 'attention', 'pretrained', 'init_cfg', 'test_cfg'):
+        for key in ('with_cp', 'attention', 'pretrained', 'init_cfg', 'test_cfg', 'class_shares'):
             section.pop(key, None)
         if section is not model and model.get('train_cfg'):
             section.pop('train_cfg', None)  # A detector hands its own on to its heads.

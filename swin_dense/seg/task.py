@@ -12,6 +12,7 @@ from torch import nn
 from swin_dense.config.parts import class_parts, default_names, fit_class_weights, has_default, lineage
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
+from swin_dense.data.statistics import split_statistics
 from swin_dense.errors import UserError
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
@@ -58,6 +59,10 @@ def fit_classes(config: Config, count: int) -> None:
 
 def fit_training_data(config: Config, spec: DatasetSpec) -> None:
     """Label maps train every part."""
+    pixels = np.array(list(split_statistics(spec, 'train')['pixels_per_class'].values()))
+    for loss in sections(config.model):
+        if loss.get('type') == 'BalancedLoss' and not loss.get('class_weight'):
+            loss['class_shares'] = [float(f'{share:.3g}') for share in pixels / max(pixels.sum(), 1)]
 
 
 def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:

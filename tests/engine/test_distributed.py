@@ -85,7 +85,7 @@ def test_two_processes_obey_the_keys_that_concern_them(tiny, tmp_path):
     config.write_text(
         f'_base_ = {str(tiny["seg"]["config"])!r}\n__import__("sys").path.append({str(tmp_path)!r})\n'
         "custom_imports = dict(imports=['own_parts'])\nmodel = dict(type='Noting')\n"
-        "find_unused_parameters = True\nrandomness = dict(diff_rank_seed=True)\n"
+        'find_unused_parameters = True\nrandomness = dict(diff_rank_seed=True)\n'
         "train_dataloader = dict(sampler=dict(type='DefaultSampler'), dataset=dict(indices=8))\n"
         "val_evaluator = dict(type='IoUMetric', iou_metrics=['mDice'])\n"
     )

@@ -80,6 +80,15 @@ def test_a_signal_saves_and_exits(tiny, tmp_path, number):
     assert 3 <= read(tmp_path / 'last.pth')['training']['step'] < 9999
 
 
+def test_a_run_of_some_minutes_is_timed_once(tiny, tmp_path):
+    train(work_dir=tmp_path / 'timed', minutes=0.05, **tiny['seg'])
+    steps = read(tmp_path / 'timed/last.pth')['training']['step']
+    train(tmp_path / 'timed/config.py', tmp_path / 'repeated')
+    assert_identical(tmp_path / 'timed/last.pth', tmp_path / 'repeated/last.pth')
+    train(work_dir=tmp_path / 'timed', minutes=0.1, resume=True, **tiny['seg'])
+    assert read(tmp_path / 'timed/last.pth')['training']['step'] == 2 * steps
+
+
 def test_a_moved_run_goes_on_with_a_longer_schedule(tiny, trained, tmp_path):
     moved = shutil.copytree(trained['seg'], tmp_path / 'moved')
     train(moved / 'config.py', moved, resume=True, iters=8)

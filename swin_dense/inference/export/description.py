@@ -30,6 +30,7 @@ class Description(msgspec.Struct, kw_only=True):
     class_names: list[str] = []
     category_ids: list[int] | None = None
     resize: Resize | None = None
+    tile: _Side | None = None  # larger images are predicted in tiles of this side
     score_threshold: float | None = None
     mask_threshold: float | None = None
     align_corners: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from swin_dense.apis.tiling import predict_tiled
 from swin_dense.compat.many_bands import resize
 from swin_dense.errors import UserError
 from swin_dense.inference.export.decode import label_map
@@ -61,12 +62,14 @@ class OnnxModel:
         if about.task == 'backbone':
             raise UserError(f'{path} is a backbone, which gives features only. Export the model without --backbone.')
         self.task, self.class_names, self.category_ids = about.task, about.class_names, about.category_ids
-        self.reader = about.reader
+        self.reader, self.tile = about.reader, about.tile
 
     def __call__(self, source: Any) -> Any:
-        return [self._predict(item) for item in source] if isinstance(source, list | tuple) else self._predict(source)
+        if isinstance(source, list | tuple):
+            return list(map(self, source))
+        return predict_tiled(self, source, self.tile) if self.tile else self.whole(source)
 
-    def _predict(self, source: Any) -> Result:
+    def whole(self, source: Any) -> Result:
         image, about = self.reader.read(source), self.description
         height, width = size = image.shape[:2]
         fed = about.resize.size(height, width) if about.resize else size

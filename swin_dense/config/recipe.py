@@ -1,0 +1,95 @@
+"""A handful of choices, and the config that they stand for."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine.config import Config
+
+from swin_dense.config.read import read_config
+from swin_dense.config.shipped import shipped_configs
+from swin_dense.errors import UserError
+
+_LITE = {'mmdet': 'cascade_swin_t_lite', 'mmseg': 'upernet_swin_t_lite'}
+_JITTER = (0.8, 1.25)
+_TEST_FACTOR = 1.2  # Testing a little larger than training places boxes more exactly.
+
+
+@dataclass
+class Recipe:
+    """A checkpoint holds these, so that a run resumes with the same ones on any machine."""
+
+    config: str  # the shipped one to change
+    start: str | None = None  # a trained model to start from; None for ImageNet's backbone
+    scale: tuple[int, int] | None = None  # the long and the short side to fit images into; None keeps their pixels
+    crop: int | None = None
+    tile: int | None = None
+    anchors: list[int] | None = None
+    max_detections: int | None = None
+    batch_size: int = 2
+    workers: int = 0
+    with_cp: bool = False
+    steps: int = 300
+
+
+def recipe_config(recipe: Recipe) -> Config:
+    if recipe.config not in shipped_configs():  # A checkpoint must not name a file to run.
+        raise UserError(f'The stored recipe names {recipe.config!r}, which is not a shipped config.')
+    config = read_config(shipped_configs()[recipe.config])
+    if recipe.config not in _LITE.values():
+        _fine_tune(config, recipe)
+    semantic = config.default_scope == 'mmseg'
+    training, testing = _pipelines(recipe, semantic)
+    config.train_dataloader.update(batch_size=recipe.batch_size, num_workers=recipe.workers)
+    config.train_dataloader.dataset.pipeline = training
+    for loader in (config.val_dataloader, config.test_dataloader):
+        loader.num_workers, loader.dataset.pipeline = min(recipe.workers, 2), testing
+    config.pop('tta')  # whose sizes are for the config's own
+    config.model.backbone.with_cp = recipe.with_cp
+    if semantic:
+        config.model.data_preprocessor.size = (recipe.crop, recipe.crop)
+    elif not recipe.start:
+        for head in config.model.roi_head.bbox_head:
+            # In a short run, classes are told apart later than boxes are placed, and each has few boxes to learn from.
+            head.loss_cls.loss_weight, head.reg_class_agnostic = 4.0, True
+    if recipe.anchors:
+        config.model.rpn_head.anchor_generator.scales = recipe.anchors
+    settings = {'tile': recipe.tile, 'max_detections': recipe.max_detections, 'load_from': recipe.start}
+    config.update({key: value for key, value in settings.items() if value})
+    config.train_cfg.update(max_iters=recipe.steps, val_interval=math.ceil(recipe.steps / 3))
+    config.param_scheduler[-1].end = recipe.steps
+    return config
+
+
+def _fine_tune(config: Config, recipe: Recipe) -> None:
+    """Give a config of the paper the short schedule and the losses of the lite one."""
+    lite = read_config(shipped_configs()[_LITE[config.default_scope]])
+    config.update(train_cfg=lite.train_cfg, param_scheduler=lite.param_scheduler)
+    config.auto_scale_lr.base_batch_size = recipe.batch_size
+    config.optim_wrapper.optimizer.lr *= math.sqrt(recipe.batch_size / 16)
+    heads = [name for name in ('neck', 'rpn_head', 'roi_head', 'decode_head', 'auxiliary_head') if name in config.model]
+    config.optim_wrapper.paramwise_cfg.custom_keys.update(
+        {name: dict(lr_mult=2 if recipe.start else 8) for name in heads}
+    )
+    for name in heads if config.default_scope == 'mmseg' else ():
+        config.model[name].loss_decode = lite.model[name].loss_decode
+    if config.default_scope == 'mmdet':
+        config.train_dataloader.dataset.skip_empty = False
+        config.model.train_cfg.rpn.allowed_border = -1
+
+
+def _pipelines(recipe: Recipe, semantic: bool) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    read, pack = dict(type='ReadImage'), dict(type='PackSegInputs' if semantic else 'PackDetInputs')
+    training: list[dict[str, Any]] = [read, dict(type='LoadLabelMap' if semantic else 'LoadObjects')]
+    testing: list[dict[str, Any]] = [read]
+    if recipe.scale:
+        long, short = recipe.scale
+        jitter = dict(type='RandomResize', ratio_range=_JITTER) if recipe.crop else dict(type='Resize')
+        training.append(jitter | dict(scale=(long, short), keep_ratio=True))
+        factor = 1 if semantic or recipe.crop else _TEST_FACTOR
+        testing.append(dict(type='Resize', scale=(round(factor * long), round(factor * short)), keep_ratio=True))
+    else:  # mmdet's heads ask by how much an image was scaled.
+        testing.append(dict(type='Resize', scale_factor=1.0, keep_ratio=True))
+    if recipe.crop:
+        training.append(dict(type='ClassCrop' if semantic else 'ObjectCrop', crop_size=(recipe.crop, recipe.crop)))
+    return [*training, dict(type='RandomFlip', prob=0.5), pack], [*testing, pack]

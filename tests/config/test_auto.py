@@ -1,0 +1,154 @@
+"""Training with no config, and the options that change any config."""
+# ruff: noqa: E501
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swin_dense import UserError, load
+from swin_dense.apis.build import build_model
+from swin_dense.apis.evaluate import evaluate
+from swin_dense.apis.export import export
+from swin_dense.apis.tiling import predict_tiled
+from swin_dense.apis.train import train
+from swin_dense.cli.main import main
+from swin_dense.config.auto import Hardware, choose_recipe
+from swin_dense.config.read import read_config
+from swin_dense.config.recipe import Recipe, recipe_config
+from swin_dense.config.size import set_image_size
+from swin_dense.data.discover import read_folder
+from swin_dense.data.spec import DatasetSpec, Instance, Sample
+from swin_dense.data.statistics import finest_detail
+from tests.processes import assert_identical, read
+
+
+def objects(width, height, side, count=3, images=50):
+    found = [Instance(0, (0, 0, side, side), side**2)] * count
+    samples = [Sample(number, Path(), width, height, found) for number in range(images)]
+    return DatasetSpec(Path(), 'boxes', ['thing'], {'train': samples, 'val': samples})
+
+
+@pytest.mark.parametrize('seed', range(20))
+@pytest.mark.parametrize('free', [None, 4 * 2**30, 80 * 2**30])
+def test_objects_never_vanish_and_the_input_stays_affordable(seed, free):
+    rng = np.random.default_rng(seed)
+    width, height = (2 ** rng.uniform(7, 12.5) * rng.uniform(0.7, 1.4, 2)).astype(int).tolist()
+    side, count = float(np.exp(rng.uniform(np.log(6), np.log(min(width, height))))), int(rng.integers(1, 400))
+    recipe, reasons = choose_recipe(objects(width, height, side, count), Hardware(free, 8))
+    factor = recipe.scale[1] / min(width, height) if recipe.scale else 1
+    assert side * factor >= 0.98 * min(side, 16)
+    assert (recipe.crop**2 if recipe.crop else width * height * factor**2) <= 1.55 * (896 if free else 384) ** 2
+    assert bool(recipe.tile) == (recipe.scale is None) and (recipe.max_detections or 100) >= 1.5 * count
+    assert 4 * min(recipe.anchors or [8]) <= 1.35 * max(side * factor, 6)
+    assert {'Model', 'Size', 'Batch', 'Length'} <= {reason.partition(':')[0] for reason in reasons}
+
+
+def test_a_gpu_gets_the_full_model_and_a_batch_that_fits():
+    small, large = (choose_recipe(objects(1280, 960, 100), Hardware(size * 2**30, 8))[0] for size in (4, 80))
+    assert (small.batch_size, small.with_cp, large.batch_size, large.with_cp) == (2, True, 8, False)
+    assert recipe_config(large).load_from == 'cascade_swin_t_coco'
+
+
+@pytest.mark.parametrize('name', ['cascade_swin_t_coco', 'upernet_swin_t_ade20k'])
+def test_a_recipe_for_a_gpu_fits_the_weights_that_it_starts_from(name):
+    import torch
+
+    with torch.device('meta'):
+        chosen = build_model(recipe_config(Recipe(name, start=name, crop=512, anchors=[3] * ('coco' in name))))
+        published = build_model(read_config(name))
+    assert {k: v.shape for k, v in chosen.state_dict().items()} == {
+        k: v.shape for k, v in published.state_dict().items()
+    }
+
+
+@pytest.mark.parametrize('width', [3, 8, 20])
+def test_the_width_of_a_thin_class_is_measured(tmp_path, width):
+    mask = np.zeros((300, 400), np.uint8)
+    mask[100 : 100 + width] = 1
+    for split in ('train', 'val'):
+        for kind, picture in (('images', mask + len(split)), ('masks', mask)):
+            (tmp_path / kind / split).mkdir(parents=True)
+            Image.fromarray(picture).save(tmp_path / kind / split / f'{split}.png')
+    (tmp_path / 'classes.txt').write_text('road\ncrack\n')
+    assert 400 * finest_detail(read_folder(tmp_path)) == pytest.approx(width)
+
+
+@pytest.mark.parametrize(('task', 'head'), [('det', 'neck'), ('seg', 'decode_head')])
+def test_a_run_without_a_config_is_repeated_by_its_config_and_resumes(tiny, tmp_path, monkeypatch, task, head):
+    monkeypatch.chdir(tmp_path)
+    narrow = [
+        'backbone.embed_dims=24',
+        'backbone.depths=2,2,2,2',
+        'backbone.pretrained=None',
+        f'{head}.in_channels=24,48,96,192',
+    ]
+    narrow += ['auxiliary_head.in_channels=96'] * (task == 'seg')
+    options = ['--lr', '0.0002', '--device', 'cpu', '--cfg-options', *(f'model.{item}' for item in narrow)]
+    assert main(['train', '--data', str(tiny[task]['data']), '--iters', '1', *options]) == 0
+    run = Path('work_dirs', task)
+    assert 'Size: ' in (run / 'log.txt').read_text()
+    assert read_config(run / 'config.py').optim_wrapper.optimizer.lr == 0.0002
+    train(run / 'config.py', 'again', device='cpu')
+    assert_identical(run / 'last.pth', 'again/last.pth')
+    assert main(['train', '--work-dir', str(run), '--resume', '--iters', '2', *options]) == 0
+    assert read(run / 'last.pth')['training']['step'] == 2
+
+
+@pytest.mark.parametrize('task', ['det', 'seg'])
+def test_a_model_that_was_trained_for_tiles_uses_them_everywhere(tiny, tmp_path, task):
+    crop = dict(type='ClassCrop' if task == 'seg' else 'ObjectCrop', crop_size=(48, 48))
+    steps = read_config(tiny[task]['config']).train_dataloader.dataset.pipeline
+    options = {'tile': 64, 'train_dataloader.dataset.pipeline': [*steps[:2], crop, steps[-1]]}
+    metrics = train(work_dir=tmp_path, iters=2, cfg_options=options, **tiny[task])
+    tiled, whole = (
+        evaluate(checkpoint=tmp_path / 'last.pth', work_dir=tmp_path / 'test', cfg_options=options, **tiny[task])
+        for options in ({}, {'tile': 0})
+    )
+    assert metrics == tiled and (task == 'det' or tiled != whole)
+
+    export(tmp_path / 'last.pth', tmp_path / 'model.onnx', say=len)
+    path, plain = next(tiny[task]['data'].rglob('*.jpg')), load(tmp_path / 'last.pth', cfg_options={'tile': 0})
+    expected, name = predict_tiled(plain, path, 64), 'label_map' if task == 'seg' else 'boxes'
+    assert not np.array_equal(getattr(expected, name), getattr(plain(path), name))
+    np.testing.assert_array_equal(getattr(load(tmp_path / 'last.pth')(path), name), getattr(expected, name))
+    assert load(tmp_path / 'model.onnx').tile == 64
+    assert json.loads((tmp_path / 'metrics.json').read_text()) == metrics
+
+
+@pytest.mark.parametrize(
+    ('name', 'size', 'expected'),
+    [
+        ('cascade_swin_t_lite', 896, {'train_dataloader.dataset.pipeline.2.scale': (896, 640), 'test_dataloader.dataset.pipeline.1.scale': (1076, 768)}),
+        ('upernet_swin_t_ade20k', 256, {'model.data_preprocessor.size': (256, 256), 'val_dataloader.dataset.pipeline.1.scale': (1024, 256)}),
+        ('mmdet::yolox/yolox_s_8xb8-300e_coco.py', 320, {'train_dataloader.dataset.pipeline.1.border': (-160, -160), 'model.data_preprocessor.batch_augments.0.random_size_range': (256, 384)}),
+    ],
+)  # fmt: skip
+def test_the_image_size_moves_every_size_in_proportion(name, size, expected):
+    config = read_config(name)
+    for _ in range(2):
+        set_image_size(config, size)
+        for key, value in expected.items():
+            found = config
+            for part in key.split('.'):
+                found = found[int(part) if part.isdigit() else part]
+            assert found == value
+
+
+def test_a_config_in_which_the_objects_vanish_is_warned_of(tiny, trained, tmp_path):
+    train(
+        work_dir=tmp_path,
+        iters=1,
+        image_size=32,
+        cfg_options={'test_dataloader.dataset.pipeline.1.scale': (60, 40)},
+        **tiny['det'],
+    )
+    assert 'Raise --image-size' in (tmp_path / 'log.txt').read_text()
+    assert 'Raise --image-size' not in (trained['det'] / 'log.txt').read_text()
+
+
+def test_without_a_config_the_data_must_be_named():
+    with pytest.raises(UserError, match='--data'):
+        train()
