@@ -37,7 +37,10 @@ def export(
     claim_output(out, _is_exported)
     model = load_checkpoint(checkpoint, config, 'cpu', cfg_options)
     _take_rgb(model.network.data_preprocessor, model.config)
-    reading: dict[str, Any] = {'swin_dense_format': 2 if model.reader.scaling else 1, 'reader': model.reader}
+    reading: dict[str, Any] = {
+        'swin_dense_format': 2 if model.reader.scaling or model.tile else 1,
+        'reader': model.reader,
+    }
     if backbone:
         graph, description = backbone_graph(model.network), Description(task='backbone', **reading)
     else:
@@ -47,7 +50,8 @@ def export(
             class_names=list(model.class_names),
             category_ids=model.category_ids,
             resize=_resize_rule(model.config),
-            **reading | ({'swin_dense_format': 2, 'tile': model.tile} if model.tile else {}),
+            tile=model.tile or None,
+            **reading,
             **graph.settings,
         )
     for note in graph.notes:

@@ -117,7 +117,7 @@ def train(
 
     target, level = choose_device(device), stated.get('log_level')
     with process_group(target, stated), logging_to(level=level):
-        settings, spec, reasons = stated, None, []
+        settings, spec, reasons = stated, None, list[str]()
         if not config:
             chosen, spec, reasons = _choose(chosen, target, load_from, previous)
             settings = _chosen_config(chosen, stated.experiment_name, cfg_options)

@@ -47,7 +47,7 @@ _BOUND_METRICS = (
     *('CrowdHumanMetric', 'LVISMetric', 'OpenImagesMetric'),
 )
 # With no other settings, these give the figures that ours give.
-_PLAIN_METRICS = {
+_PLAIN_METRICS: dict[str, dict[str, Any]] = {
     'CocoMetric': dict(format_only=False, backend_args=None, classwise=False, use_mp_eval=False),
     'IoUMetric': dict(iou_metrics=['mIoU'], format_only=False),
 }
@@ -161,7 +161,7 @@ def fit_evaluation(config: Config, spec: DatasetSpec) -> None:
                     pipeline[-1]['meta_keys'] = tuple(dict.fromkeys([*keys, 'instances']))
 
 
-def metrics_of(config: Config, stage: str) -> list[dict[str, Any]]:
+def metrics_of(config: Config, stage: str) -> list[Any]:
     evaluator = config.get(f'{stage}_evaluator') or []
     evaluator = evaluator.get('metrics', evaluator) if isinstance(evaluator, Mapping) else evaluator
     return [evaluator] if isinstance(evaluator, Mapping) else list(evaluator)
@@ -211,10 +211,10 @@ def _replace_loading(config: Config, stage: str, parts: Parts) -> None:
 
 def _for_folder(evaluator: Any, config: Config, replaced: bool) -> Any:
     """The evaluator without its ties to the data set that the folder has `replaced`."""
+    ours = PARTS[config.default_scope].metric
     if isinstance(evaluator, list | tuple):
         metrics = [_for_folder(metric, config, replaced) for metric in evaluator]
         names = [metric['type'] for metric in metrics]
-        ours = PARTS[config.default_scope].metric
         return [metric for i, metric in enumerate(metrics) if metric['type'] != ours or ours not in names[:i]]
     metric = dict(evaluator)
     if 'metrics' in metric:
@@ -228,5 +228,4 @@ def _for_folder(evaluator: Any, config: Config, replaced: bool) -> Any:
     plain = _PLAIN_METRICS.get(name, {}) | {'type': name, 'metric': metric.get('metric')}
     if name in _PLAIN_METRICS and not (plain | metric == plain and set(kinds) <= {'bbox', 'segm'}):
         return metric
-    ours = {'type': PARTS[config.default_scope].metric}
-    return ours | {'metric': kinds, 'prefix': 'coco'} if name == 'CocoMetric' else ours
+    return {'type': ours, 'metric': kinds, 'prefix': 'coco'} if name == 'CocoMetric' else {'type': ours}

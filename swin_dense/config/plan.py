@@ -44,7 +44,7 @@ def plan_batch(config: Config, processes: int, batch_size: int | None = None) ->
     size = config.train_dataloader.batch_size = batch_size or config.train_dataloader.get('batch_size', 1)
     if not isinstance(size, int) or size < 1:
         raise UserError(f'train_dataloader.batch_size must be a whole number of at least 1, not {size!r}.')
-    scaling = config.get('auto_scale_lr') or {}
+    scaling: Any = config.get('auto_scale_lr') or {}
     if 'base_batch_size' not in scaling:
         if scaling.get('enable'):
             raise UserError('auto_scale_lr needs base_batch_size, the total batch that the learning rate is meant for.')

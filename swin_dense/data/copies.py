@@ -20,13 +20,17 @@ MAX_DECODED_IMAGES, MAX_DECODED_BYTES = 3000, 2**29
 _REMEDY = 'so scores will be too high. Remove it from one split.'
 
 
-def report_copies(folder: Folder, spec: DatasetSpec) -> None:
-    """Report files that have the same bytes. Only those that agree in size, and then in a sample, are read whole."""
-    train, val = ([sample.path for sample in spec.splits[split]] for split in ('train', 'val'))
+def same_bytes(train: list[Path], val: list[Path]) -> list[tuple[list[Path], list[Path]]]:
+    """The groups of equal files that span both lists. Few are read whole: a size or a sample tells most apart."""
     groups = [(train, val)]
+    for key in (os.path.getsize, _once_per_file(_middle), _once_per_file(_digest)):
+        groups = [smaller for group in groups for smaller in _divide(*group, key)]
+    return groups
+
+
+def report_copies(folder: Folder, spec: DatasetSpec) -> None:
     try:
-        for key in (os.path.getsize, _once_per_file(_middle), _once_per_file(_digest)):
-            groups = [smaller for group in groups for smaller in _divide(*group, key)]
+        groups = same_bytes(*([sample.path for sample in spec.splits[split]] for split in ('train', 'val')))
     except OSError as error:
         return folder.report('error', error.filename, f'cannot be opened: {error.strerror}.')
     for originals, copies in groups:

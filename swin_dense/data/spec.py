@@ -85,10 +85,6 @@ class DatasetSpec:
     def relative_paths(self, split: str) -> list[str]:
         return [relative_path(sample.source or sample.path, self.root) for sample in self.splits[split]]
 
-    def image_digest(self, split: str) -> str:
-        """Changes when the split gains, loses or reorders images, but not when the folder moves."""
-        return hashlib.sha256(os.fsencode('\0'.join(self.relative_paths(split)))).hexdigest()[:16]
-
     def label_digest(self, split: str) -> str:
         """Changes with the classes, and with any image's objects or mask, but not when the folder moves."""
         values = list(self.label_mapping.labels.items()) if self.label_mapping else None

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Collection
 
+from swin_dense.data.copies import same_bytes
 from swin_dense.data.folder import Folder
 from swin_dense.data.spec import DatasetSpec, Sample
 
@@ -19,7 +20,7 @@ def hold_out(folder: Folder, spec: DatasetSpec, stored: Collection[str] = ()) ->
         for path in sorted(stored.difference(paths)):
             folder.report('warning', path, 'was held out by the run, but is gone.', 'missing validation images')
     else:
-        chosen = _draw(folder, samples)
+        chosen = _with_copies(samples, _draw(folder, samples))
         message = f'no validation split: {sum(chosen)} of {len(samples)} images are held out, always the same.'
         training = 'train' in folder.splits
         advice = 'Give video frames a split of your own.' if training else '--val-split all scores them all.'
@@ -27,6 +28,14 @@ def hold_out(folder: Folder, spec: DatasetSpec, stored: Collection[str] = ()) ->
     spec.splits, spec.made_split = {'train': [], 'val': []}, True
     for sample, held in zip(samples, chosen, strict=True):
         spec.splits['val' if held else 'train'].append(sample)
+
+
+def _with_copies(samples: list[Sample], chosen: list[bool]) -> list[bool]:
+    """A copy of a validation image must not be trained on, unless that would leave nothing to train on."""
+    sides = ([sample.path for sample, held in zip(samples, chosen, strict=True) if held == side] for side in (0, 1))
+    copies = {path for originals, _ in same_bytes(*sides) for path in originals}
+    wider = [held or sample.path in copies for sample, held in zip(samples, chosen, strict=True)]
+    return chosen if all(wider) else wider
 
 
 def _draw(folder: Folder, samples: list[Sample]) -> list[bool]:

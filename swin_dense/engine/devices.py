@@ -47,7 +47,8 @@ def process_group(device: torch.device, config: Config) -> Iterator[None]:
     if settings.get('backend', 'nccl') == 'nccl':
         settings['backend'] = 'nccl' if device.type == 'cuda' else 'gloo'
     # The others wait while the first process scores and saves.
-    distributed.init_process_group(**settings | {'timeout': timedelta(seconds=settings.get('timeout', 3600))})
+    settings['timeout'] = timedelta(seconds=settings.get('timeout', 3600))
+    distributed.init_process_group(**settings)
     yield
     distributed.barrier()
     distributed.destroy_process_group()

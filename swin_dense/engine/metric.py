@@ -34,6 +34,7 @@ class Metric(BaseMetric):
     def __init__(self, classes: Sequence[str] = (), prefix: str | None = None) -> None:
         super().__init__(prefix=prefix)
         self.classes = list(classes)
+        self.results: list[tuple[int, Any]] = []
         self.dataset: Any = None  # The runner sets it.
         self.silent = False  # whether it serves the report alone, beside the config's own metrics
         self.samples: list[Sample] = []

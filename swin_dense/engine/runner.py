@@ -186,7 +186,8 @@ class SwinRunner(Runner):
         if not stated:
             built.metrics = [*built.metrics, METRICS.build(ours)]
         self.metric = next(metric for metric in built.metrics if isinstance(metric, Metric))
-        self.metric.dataset = dataset = self.job.loaders.get('val', self.job.loaders.get('test')).dataset  # type: ignore[union-attr]
+        dataset: Any = self.job.loaders['val' if 'val' in self.job.loaders else 'test'].dataset
+        self.metric.dataset = dataset
         self.metric.classes, self.metric.silent = list(dataset.metainfo['classes']), bool(evaluator and not stated)
         self.metric.check()
         return built
@@ -277,9 +278,10 @@ class SwinRunner(Runner):
 
 @contextmanager
 def _blaming(key: str, *more: type[Exception]) -> Iterator[None]:
+    mistakes = (TypeError, ValueError, KeyError, AssertionError, ImportError, FileNotFoundError, *more)
     try:
         yield
     except UserError:
         raise
-    except (TypeError, ValueError, KeyError, AssertionError, ImportError, FileNotFoundError, *more) as error:
+    except mistakes as error:
         raise UserError(f'Cannot build {key}: {str(error).split(" More details")[0]}') from error

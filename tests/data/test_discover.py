@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from swin_dense.data.discover import read_folder
+from swin_dense.data.synthetic import make_semantic
 from swin_dense.errors import UserError
 from tests.data.helpers import assert_is_clean_set, errors, label_map, save, write, write_coco, write_masks
 
@@ -100,10 +101,21 @@ def test_a_stored_split_survives_a_move_and_new_images(tmp_path):
     assert spec.held_out == held_out and spec.findings[0].file.endswith('gone.jpg')
 
 
+def test_a_made_split_keeps_copies_on_one_side(tmp_path):
+    root = make_semantic(tmp_path, train=10, val=1, size=(32, 32))
+    for folder in root.glob('*/validation'):
+        shutil.rmtree(folder)
+    for path in list(root.glob('*/training/*')):
+        shutil.copy(path, path.with_stem(f'{path.stem} copy'))
+    spec = read_folder(root)
+    train, val = ({sample.path.read_bytes() for sample in spec.splits[split]} for split in ('train', 'val'))
+    assert train and val and not train & val
+
+
 def test_digests_follow_labels_and_images_but_not_the_location(tmp_path):
     def digests(root):
         spec = read_folder(root)
-        return [digest(split) for split in spec.splits for digest in (spec.image_digest, spec.label_digest)]
+        return [spec.label_digest(split) for split in spec.splits]
 
     def changed(root):
         return [old != new for old, new in zip(before, digests(root), strict=True)]
@@ -112,14 +124,14 @@ def test_digests_follow_labels_and_images_but_not_the_location(tmp_path):
         content['annotations'][0]['segmentation'][0][0] += split == 'val'
 
     before = digests(write_coco(tmp_path / 'a'))
-    assert changed(write_coco(tmp_path / 'b')) == [False] * 4
-    assert changed(write_coco(tmp_path / 'b', nudge)) == [False, False, False, True]
+    assert changed(write_coco(tmp_path / 'b')) == [False, False]
+    assert changed(write_coco(tmp_path / 'b', nudge)) == [False, True]
     root = write_masks(tmp_path / 'c', lambda labels: labels.astype('uint8'))
     before = digests(root)
     save(root / 'masks/val/0.png', label_map(10)[::-1].astype('uint8'))
-    assert changed(root) == [False, False, False, True]
+    assert changed(root) == [False, True]
     (root / 'images/train/0.jpg').unlink()
-    assert changed(root) == [True] * 2 + [False, True]
+    assert changed(root) == [True, True]
 
 
 def test_cleaning_does_not_change_a_made_split(tmp_path):
