@@ -25,12 +25,13 @@ def match_classes(stored: Sequence[str], classes: Sequence[str]) -> list[int | N
 
 
 def carry_classes(
-    model: nn.Module, key: str, stored: Tensor, wider: Sequence[int], origins: Sequence[int | None], count: int
+    model: nn.Module, key: str, stored: Tensor, wider: Sequence[int], old: Sequence[str], classes: Sequence[str]
 ) -> Tensor | None:
-    """`stored`, which is for `count` classes, rearranged for the model's. None if it is laid out in another way.
+    """`stored`, which is for the `old` classes, rearranged for the model's. None if it is laid out in another way.
 
-    `wider` is the shape of the model's `key` with one class more, and `origins` comes from `match_classes`.
+    `wider` is the shape of the model's `key` with one class more. The two lists must have a class in common.
     """
+    origins, count = match_classes(old, classes), len(old)
     *path, name = key.split('.')
     owners = [model.get_submodule('.'.join(path[:depth])) for depth in range(len(path), -1, -1)]
     layer, head = owners[0], next((owner for owner in owners if hasattr(owner, 'num_classes')), None)
@@ -42,6 +43,7 @@ def carry_classes(
 
     new = [label for label, origin in enumerate(origins) if origin is None]
     kept = [label for label, origin in enumerate(origins) if origin is not None]
+    background = [label for label in kept if classes[label].strip('_ ').casefold() == 'background']
     value = stored.to(own)
     for axis in reversed([axis for axis, step in enumerate(steps) if step]):
         is_input = axis == 1 and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
@@ -61,11 +63,14 @@ def carry_classes(
         elif is_score and not competes:
             first = 0.1 * _split(own, axis, anchors, start, len(origins), width)[1][:, new]
             rows[:, new] = math.log(_FIRST_SCORE) if name == 'bias' else first
-        elif new:
-            # The mean of the known classes draws a sound box or mask at once, where random weights would send large
-            # errors into the layers that all share. As a score, it is never above the best of them.
-            handicap = math.log(_FIRST_SCORE / len(new)) if is_score and name == 'bias' else 0
-            rows[:, new] = rows[:, kept].mean(1, keepdim=True) + handicap
+        elif is_score and new:
+            # Its objects were background so far. From there it is learnt with the least change to the shared layers.
+            # Without a background it starts from the mean, which is never above the best of the known classes.
+            rival = after[:, None] if after.shape[1] == 1 else rows[:, background or kept].mean(1, keepdim=True)
+            rows[:, new] = rival + (math.log(_FIRST_SCORE / len(new)) if name == 'bias' else 0)
+        else:
+            # This draws a sound box or mask at once, where random weights would send large errors into shared layers.
+            rows[:, new] = rows[:, kept].mean(1, keepdim=True)
         value = torch.cat([before, rows.flatten(1, 2), after], 1).flatten(0, 1).movedim(0, axis)
     return value
 

@@ -166,7 +166,7 @@ def _fit_classes(
     for key, wider in layers.items():
         if renamed or weights[key].shape != state[key].shape:
             value = weights.pop(key)
-            carried = carry_classes(module, key, value, wider, origins, len(stored)) if wider and known else None
+            carried = carry_classes(module, key, value, wider, stored, names) if wider and known else None
             if carried is None:
                 report.reset.append(key)
             else:

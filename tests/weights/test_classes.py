@@ -15,6 +15,7 @@ from swin_dense.apis.train import train
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import sections
 from swin_dense.data.synthetic import make_instances
+from swin_dense.det.metric import DetectionMetric
 from swin_dense.weights.classes import match_classes
 from swin_dense.weights.zoo import MODELS
 from tests.helpers import randomise
@@ -111,6 +112,14 @@ def test_a_segmenter_that_gains_classes_labels_the_same(tmp_path, capsys):
     assert 'keep their weights: c, a, b\nClasses that start afresh: x, y' in capsys.readouterr().out
 
 
+def test_a_new_class_starts_as_a_small_share_of_the_background(tmp_path):
+    _, model = before_and_after(
+        small('upernet_swin_t_lite'), tmp_path / 'a.pth', ['background', 'a'], ['a', 'x', 'background']
+    )
+    shares = predict(model).seg_logits.data.softmax(0)
+    torch.testing.assert_close(shares[1], 0.01 * shares[2])
+
+
 def test_removed_classes_take_their_rows_with_them(tmp_path):
     first, second = before_and_after(small('dino'), tmp_path / 'a.pth', new=['C', 'a'])
     for key in ('dn_query_generator.label_embedding.weight', 'bbox_head.cls_branches.0.bias'):
@@ -137,7 +146,7 @@ def test_case_counts_only_where_it_tells_classes_apart():
 
 
 @pytest.mark.skipif(not os.environ.get('SWIN_DENSE_LEARNING'), reason='long; set SWIN_DENSE_LEARNING=1')
-def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tmp_path):
+def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tmp_path, monkeypatch):
     make_instances(tmp_path / 'shapes', train=100, val=24, size=(96, 128))
     for count in (1, 2):
         for file in shutil.copytree(tmp_path / 'shapes', tmp_path / f'data{count}').glob('annotations/*.json'):
@@ -154,11 +163,22 @@ def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tm
         'val_dataloader.dataset.pipeline': [read, dict(type='Resize', scale=(128, 96), keep_ratio=True), pack],
     }
 
-    def disc_ap(name, count, steps, **start):
-        data, folder = tmp_path / f'data{count}', tmp_path / name
-        train('cascade_swin_t_lite', folder, data=data, iters=steps, cfg_options=options, **start)
-        return json.loads((folder / 'per_class.json').read_text())['disc']['segm_AP']
+    train('cascade_swin_t_lite', tmp_path / 'first', data=tmp_path / 'data1', iters=100, cfg_options=options)
+    learnt = json.loads((tmp_path / 'first/per_class.json').read_text())['disc']['segm_AP']
 
-    learnt = disc_ap('first', 1, 100)
-    later = [disc_ap(f'second{steps}', 2, steps, load_from=str(tmp_path / 'first/last.pth')) for steps in (3, 15)]
-    assert learnt > 0.5 and min(later) > learnt - 0.1
+    # The warm-up of a run of 300 steps. Any training shakes the AP, so going on with one class is the yardstick.
+    options |= {'param_scheduler': [dict(type='LinearLR', start_factor=0.01, by_epoch=False, end=30)]}
+    options |= {'train_cfg.max_iters': 30, 'train_cfg.val_interval': 6, 'load_from': str(tmp_path / 'first/last.pth')}
+    curves, score = {1: [], 2: []}, DetectionMetric.score
+
+    def watch(metric, *arguments):
+        scores = score(metric, *arguments)
+        curves[len(metric.classes)].append(scores.per_class)
+        return scores
+
+    monkeypatch.setattr(DetectionMetric, 'score', watch)
+    for count in curves:
+        train('cascade_swin_t_lite', tmp_path / f'then{count}', data=tmp_path / f'data{count}', cfg_options=options)
+    alone, beside = ([point['disc']['segm_AP'] for point in curve] for curve in curves.values())
+    assert learnt > 0.5 and beside[0] > learnt - 0.05 and min(beside) > min(alone) - 0.1
+    assert min(point['disc']['segm_AP50'] for point in curves[2]) > 0.9 and curves[2][-1]['square']['segm_AP'] > 0.2
