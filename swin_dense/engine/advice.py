@@ -19,6 +19,8 @@ def advice_for(runner: Any, zooms: Mapping[str, float], steps: int | None) -> Ad
     metric = runner.metric
     if not (metric and metric.records):
         return None
+    is_tiled = bool(runner.cfg.get('tile'))
+    zooms = {} if is_tiled else zooms  # The model saw tiles, and not the loader's resized images.
     usual = median(zooms.values() or [1])
     by_path = defaultdict(lambda: usual, zooms)
     misses = metric.misses([by_path[str(sample.path)] for sample in metric.samples])
@@ -29,7 +31,7 @@ def advice_for(runner: Any, zooms: Mapping[str, float], steps: int | None) -> Ad
         images = Counter(metric.classes[label] for present in labels for label in present)
         for miss in misses:
             miss.training_images = images[miss.name]
-    training = Training(steps, is_balanced=_is_balanced(runner.cfg.model.get('decode_head')))
+    training = Training(steps, is_balanced=_is_balanced(runner.cfg.model.get('decode_head')), is_tiled=is_tiled)
     if 'train' in runner.job.loaders:
         training.losses = [point['loss'] for point in runner.history.training]
         training.scores = list(map(_mean_score, runner.history.evaluations))

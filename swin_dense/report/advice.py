@@ -49,6 +49,7 @@ class Training:
     losses: Sequence[float] = ()
     scores: Sequence[float] = ()  # of each validation, from 0 to 100
     is_balanced: bool = True  # whether its loss makes up for the classes' shares of the pixels
+    is_tiled: bool = False  # at full resolution, where a larger input would leave the objects as they are
 
 
 def advise(misses: Sequence[Miss], classes: int, training: Training) -> Advice | None:
@@ -81,7 +82,7 @@ def _for_the_classes(misses: Sequence[Miss], training: Training) -> list[str]:
     remedies = []
     if scarce := [miss for miss in misses if miss.is_scarce]:
         remedies.append(f'Label more training images of {_names(scarce)}: some dozens, if you can.')
-    if tiny := [miss for miss in misses if miss.is_tiny]:
+    if (tiny := [miss for miss in misses if miss.is_tiny]) and not training.is_tiled:
         zoom = max(1.5, *(miss.least_size / max(miss.size or 0, 0.1) for miss in tiny))
         remedies.append(f'Train with an --image-size about {round(zoom, 1):g} times as large, for {_names(tiny)}.')
     if crowd := max(miss.crowd for miss in misses):

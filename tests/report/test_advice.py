@@ -22,6 +22,7 @@ FALLING = np.linspace(2, 0.5, 100)
     [
         (dict(training_images=3), {}, 'Label more training images of cat'),
         (dict(size=4, least_size=16), {}, '--image-size about 4 times'),
+        (dict(size=4, least_size=16), dict(is_tiled=True), 'check-data'),
         (dict(crowd=150), {}, '--max-detections 300'),
         (dict(share=0.01), dict(is_balanced=False), 'class_weight'),
         ({}, dict(steps=300), '--minutes: the model is only at step 300'),
