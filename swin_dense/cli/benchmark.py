@@ -1,11 +1,16 @@
-"""Time swin_dense beside stock mmdet, mmseg and other Swin implementations, on the same weights and inputs."""
+"""Time swin_dense beside stock mmdet, mmseg and other Swin implementations, on the same weights and inputs.
+
+The suite `accuracy` runs by itself: it trains on your folders, beside a U-Net or an R-CNN that gets the same time.
+"""
 
 import argparse
 import json
+import math
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from swin_dense.cli.options import positive
 from swin_dense.config.shipped import find_config
@@ -27,11 +32,16 @@ _SUITES = {
 }
 # A CPU would take hours over these, and `inference` and `training` tell it as much.
 _FOR_GPUS = ('batches', 'throughput')
+# The options that only `accuracy` takes, and those that it shares with the other suites.
+_FOR_ACCURACY, _FOR_ALL = {'data', 'minutes', 'seeds'}, {'suites', 'device', 'json'}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        'suites', metavar='SUITE', nargs='*', help=f'any of {", ".join(_SUITES)} (default: all that suit the device)'
+        'suites',
+        metavar='SUITE',
+        nargs='*',
+        help=f'any of {", ".join(_SUITES)} (default: all that suit the device); or accuracy',
     )
     parser.add_argument('--device', metavar='D', help='default: a GPU if there is one')
     parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], default='fp32', help='on both sides')
@@ -49,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--vary', action='store_true', help='give the backbone several image sizes in a row')
     parser.add_argument('--backward', action='store_true', help='time the backbone with its backward pass only')
     parser.add_argument('--compile', action='store_true', help='also time the other backbones under torch.compile')
+    parser.add_argument('--data', nargs='+', type=Path, metavar='DIR', help='for accuracy: the folders to train on')
+    parser.add_argument('--minutes', type=float, default=5, metavar='N', help='for accuracy, per run (default: 5)')
+    parser.add_argument('--seeds', nargs='+', type=int, default=[1, 2], metavar='N', help='for accuracy (default: 1 2)')
     parser.add_argument('--json', type=Path, metavar='FILE', help='also write every measurement here')
 
 
@@ -58,24 +71,55 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    for suite in set(args.suites) - set(_SUITES):
-        raise UserError(f'There is no suite {suite!r}. Choose from {", ".join(_SUITES)}.')
-    for name in args.models:
-        find_config(name)
-    if args.onnx and ((args.batch or 1) > 1 or args.precision != 'fp32'):
-        raise UserError('--onnx times one image at a time in fp32. Leave out --batch and --precision.')
+    _check(args)
     if args.json:
         claim_output(args.json, lambda path: list(json.loads(path.read_bytes())) == ['machine', 'results'])
     import torch
 
-    from swin_dense.benchmark.timing import Settings, keeping_processes
-    from swin_dense.data.synthetic import make_instances, make_semantic
     from swin_dense.engine.devices import choose_device
 
-    device = choose_device(args.device)
+    device, is_timed = choose_device(args.device), args.suites != ['accuracy']
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
-    machine = f'{device} ({hardware}), {torch.get_num_threads()} threads, {args.precision}, torch {torch.__version__}'
-    print(f'{machine}\nMedians, with the range over the rounds.')
+    precision = f'{args.precision}, ' if is_timed else ''
+    machine = f'{device} ({hardware}), {torch.get_num_threads()} threads, {precision}torch {torch.__version__}'
+    print(machine, flush=True)
+    if is_timed:
+        results = _time(args, device)
+    else:
+        from swin_dense.benchmark.accuracy import accuracy
+
+        results = accuracy(args.data, args.minutes, args.seeds, device)
+    if args.json:
+        with write_output(args.json) as file:
+            file.write(json.dumps({'machine': machine, 'results': results}, indent=1).encode())
+
+
+def _check(args: argparse.Namespace) -> None:
+    for suite in set(args.suites) - {*_SUITES, 'accuracy'}:
+        raise UserError(f'There is no suite {suite!r}. Choose from {", ".join(_SUITES)}, accuracy.')
+    add_arguments(parser := argparse.ArgumentParser())
+    given = {name for name, default in vars(parser.parse_args([])).items() if getattr(args, name) != default} - _FOR_ALL
+    if 'accuracy' in args.suites:
+        if len(args.suites) > 1 or not args.data:
+            raise UserError('The suite accuracy runs by itself, on your folders: benchmark accuracy --data DIR ...')
+        for name in sorted(given - _FOR_ACCURACY):
+            raise UserError(f'The suite accuracy takes no --{name}: each side chooses its own settings.')
+        if not 0 < args.minutes < math.inf or not all(0 <= seed < 2**32 for seed in args.seeds):
+            raise UserError(f'--minutes must be above 0, and --seeds between 0 and {2**32 - 1}.')
+        return
+    for name in sorted(given & _FOR_ACCURACY):
+        raise UserError(f'--{name} is for the suite accuracy alone: benchmark accuracy --data DIR ...')
+    for name in args.models:
+        find_config(name)
+    if args.onnx and ((args.batch or 1) > 1 or args.precision != 'fp32'):
+        raise UserError('--onnx times one image at a time in fp32. Leave out --batch and --precision.')
+
+
+def _time(args: argparse.Namespace, device: Any) -> list[dict]:
+    from swin_dense.benchmark.timing import Settings, keeping_processes
+    from swin_dense.data.synthetic import make_instances, make_semantic
+
+    print('Medians, with the range over the rounds.')
     results, on_gpu = [], device.type == 'cuda'
     with TemporaryDirectory() as folder, keeping_processes() if on_gpu else nullcontext():
         scratch = Path(folder)
@@ -90,6 +134,4 @@ def run(args: argparse.Namespace) -> None:
         for suite in args.suites or [name for name in _SUITES if on_gpu or name not in _FOR_GPUS]:
             measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
             results += [{'suite': suite} | result for result in measure(settings)]
-    if args.json:
-        with write_output(args.json) as file:
-            file.write(json.dumps({'machine': machine, 'results': results}, indent=1).encode())
+    return results
