@@ -44,7 +44,7 @@ CHOSEN = {
     'mmseg/swin': '*tiny*ade20k*',
 }
 # Sizes are divided by this. Some networks need their whole input, or sizes that halve evenly.
-SHRINK = {'SSDVGG': 1, 'CornerNet': 4, 'NASFPN': 5, 'FPG': 5}
+SHRINK = {'LRASPPHead': 1, 'SSDVGG': 1, 'CornerNet': 4, 'NASFPN': 5, 'FPG': 5}
 SIZES = ('scale', 'scales', 'img_scale', 'crop_size', 'size', 'img_size', 'random_size_range', 'stride', 'max_size')
 MOST = dict(num=16, num_queries=20, max_per_img=20, max_per_image=20, num_points=256, num_layers=4, num_workers=0)
 MOST |= dict(lr=1e-5)  # Two steps leave no room for the warm-up.
@@ -84,7 +84,7 @@ def cheap_options(value: Any, factor: int, path: str = '') -> Iterator[tuple[str
             yield f'{path}{key}', _smaller(item, factor)
         elif key in MOST and isinstance(item, int | float):
             yield f'{path}{key}', min(item, MOST[key])
-        elif key == 'out_indices' and value.get('num_layers', 0) > MOST['num_layers']:
+        elif key == 'out_indices' and value.get('num_layers') in range(MOST['num_layers'] + 1, 99):
             yield f'{path}{key}', tuple(range(MOST['num_layers']))[-len(item) :]
         elif key == 'depths' and 'Swin' in value['type']:
             yield f'{path}{key}', [2] * len(item)

@@ -101,7 +101,7 @@ def _registered(scopes: set[Any]) -> dict[str, list[str]]:
             registry = getattr(import_module(f'{library}.registry'), kind)
             registry.import_from_location()
             for name, found in registry.module_dict.items():
-                classes.setdefault(name, []).append(f'{found.__module__}.{found.__name__}')
+                classes.setdefault(name, []).append(f'{found.__module__}.{getattr(found, "__name__", name)}')
     return classes
 
 

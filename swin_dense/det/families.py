@@ -20,6 +20,7 @@ class Trait(Flag):
 TRAITS = {
     'SingleStageInstanceSegmentor': Trait.MASKS,
     'RTMDetInsHead': Trait.MASKS,
+    'SCNetRoIHead': Trait.MASKS,
     'MaskFormer': Trait.MASKS | Trait.STUFF,
     'BoxInst': Trait.LEARNS_FROM_BOXES,
     'RPN': Trait.ONE_CLASS,

@@ -30,6 +30,7 @@ def fitted(config, count, **settings):
         ('mask2former', 'instances', None),
         ('mmdet::condinst/condinst_r50_fpn_ms-poly-90k_coco_instance.py', 'instances', None),
         ('mmdet::rtmdet/rtmdet-ins_tiny_8xb32-300e_coco.py', 'instances', None),
+        ('mmdet::scnet/scnet_r50_fpn_1x_coco.py', 'instances', None),
         ('mmdet::boxinst/boxinst_r50_fpn_ms-90k_coco.py', 'instances', 'instances'),
         ('mmdet::ms_rcnn/ms-rcnn_r50_fpn_1x_coco.py', 'instances', 'boxes'),
         ('dino', 'boxes', 'boxes'),
