@@ -47,6 +47,8 @@ def fit_classes(config: Config, count: int) -> None:
             head.pop('out_channels', None)  # One thresholded output tells two classes apart, and no more.
     if preprocessor := config.model.get('data_preprocessor'):
         preprocessor['seg_pad_val'] = ignored
+        if not (preprocessor.get('size') or preprocessor.get('size_divisor')):
+            preprocessor['size_divisor'] = 32  # Training needs one of the two, and some stock configs have neither.
         for name in lineage(config.model.get('backbone'), MODELS).keys() & _SIZE_DIVISORS:
             preprocessor['test_cfg'] = preprocessor.get('test_cfg') or {'size_divisor': _SIZE_DIVISORS[name]}
     steps = [(step, TRANSFORMS) for step in sections(config.get('train_dataloader'))]
