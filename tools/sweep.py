@@ -22,6 +22,7 @@ import swin_dense.det.task
 import swin_dense.seg.task
 from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.train import train
+from swin_dense.compat.noise import hide_known_warnings
 from swin_dense.config.read import read_config
 from swin_dense.data.synthetic import make_instances, make_semantic
 from swin_dense.det.families import Trait, traits
@@ -137,6 +138,7 @@ def _child(name: str, data: Path, work_dir: Path, log: Path) -> None:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     faulthandler.enable()
+    hide_known_warnings()
     try:
         print(try_config(name, data, work_dir))
     except Exception as error:
