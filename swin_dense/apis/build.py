@@ -18,6 +18,7 @@ from swin_dense.compat.failures import explain_model_failures
 from swin_dense.compat.precision import predict_in_float32
 from swin_dense.config.bands import follow_checkpoint
 from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
+from swin_dense.config.own_data import name_classes_as_numbered
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain, differences, sections
@@ -148,6 +149,8 @@ def _check_variant(config: Config, checkpoint: Checkpoint) -> None:
 
 def build_dataset(config: Config, stage: str, spec: DatasetSpec | None) -> Any:
     """The data set of 'train', 'val' or 'test'. Wherever it names the data folder, it reads `spec`."""
+    with building(config, f'{stage} data'):
+        name_classes_as_numbered(config, stage)
     settings, split = as_plain(config[f'{stage}_dataloader'].dataset), 'train' if stage == 'train' else 'val'
     for part in sections(settings):
         if part.get('type') == PARTS[config.default_scope].dataset:

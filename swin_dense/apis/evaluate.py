@@ -55,7 +55,7 @@ def evaluate(
         settings = read_config(config, cfg_options)
         if not settings.get('test_dataloader'):
             raise UserError(f'The config {settings.experiment_name} has no test_dataloader, so it cannot test.')
-        use_folder(settings, data, data_options or {}, ('test',))
+        use_folder(settings, data, data_options or {}, ('test',), cfg_options or {})
     if max_detections:
         settings.max_detections = max_detections
     run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)

@@ -1,10 +1,9 @@
 """Training, from a config and a data folder to a work directory."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +22,13 @@ from swin_dense.apis.build import (
 )
 from swin_dense.apis.initialise import initialise
 from swin_dense.apis.minutes import steps_in
+from swin_dense.apis.options import TrainOptions
 from swin_dense.compat.failures import explain_model_failures
 from swin_dense.config.auto import Hardware, choose_recipe
 from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.keys import check_keys
+from swin_dense.config.own_data import annotation_digest, check_own_data
 from swin_dense.config.plan import Batch, plan_batch, plan_length
 from swin_dense.config.read import override, read_config
 from swin_dense.config.recipe import Recipe, recipe_config
@@ -52,45 +53,6 @@ from swin_dense.inference.model import score_in_tiles
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 from swin_dense.weights.sources import DownloadError, resolve
 
-_LENGTHS = ('epochs', 'iters', 'minutes')
-
-
-@dataclass(frozen=True)
-class TrainOptions:
-    """The options of `swin-dense train` that a resumed run inherits where they are left out."""
-
-    data: str | Path | None = None
-    data_options: Mapping[str, Any] = field(default_factory=dict)
-    epochs: int | None = None
-    iters: int | None = None
-    minutes: float | None = None
-    image_size: int | None = None
-    lr: float | None = None
-    val_interval: int | None = None  # the fewest steps between validations that `minutes` left time for
-    recipe: Mapping[str, Any] | None = None  # what was chosen in place of a config
-    batch_size: int | None = None
-    seed: int | None = None
-    precision: str | None = None
-    patience: int | None = None
-    max_detections: int | None = None
-    tensorboard: bool | None = None
-
-    def __post_init__(self) -> None:
-        for name in (*_LENGTHS, 'image_size', 'lr', 'batch_size'):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise UserError(f'{name} must be more than 0, not {value}.')
-
-    def inherit(self, earlier: Mapping[str, Any]) -> 'TrainOptions':
-        missing = [name for name, value in asdict(self).items() if value is None or value == {}]
-        if self.epochs or self.iters or self.minutes:
-            missing = [name for name in missing if name not in _LENGTHS]
-        if self.minutes and earlier.get('minutes'):  # The steps were timed when the run began.
-            missing, earlier = (
-                [*missing, 'iters'],
-                {**earlier, 'iters': round(earlier['iters'] * self.minutes / earlier['minutes'])},
-            )
-        return replace(self, **{name: earlier[name] for name in missing if name in earlier})
-
 
 def train(
     config: str | Path | None = None,
@@ -106,14 +68,21 @@ def train(
 
     Without a `config`, one is chosen from the `data` and the hardware.
     """
-    chosen, cfg_options = _with_length(TrainOptions(**options), dict(cfg_options or {}))
+    cfg_options = dict(cfg_options or {})
+    chosen = TrainOptions(**options).with_length_from(cfg_options)
+    if not config:  # The data is read before there is a config to change.
+        reading = {key.removeprefix('data.'): cfg_options.pop(key) for key in list(cfg_options) if key[:5] == 'data.'}
+        root = reading.pop('root', None)
+        chosen = replace(chosen, data=chosen.data or root, data_options={**reading, **chosen.data_options})
     with logging_to():
         stated = read_config(config, cfg_options) if config else Config(_without_config(chosen, work_dir))
     stated_folder, resume = stated.pop('work_dir', None), stated.pop('resume', False) or resume
+    if resume and config and Path(config).name == CONFIG and Path(config).with_name(checkpoints.LAST).exists():
+        stated_folder = Path(config).parent
     folder = Path(work_dir or stated_folder or Path('work_dirs', stated.experiment_name))
     previous = _previous_run(folder, resume, stated)
-    if previous:
-        chosen = chosen.inherit(previous.content['training']['options'])
+    chosen = chosen.for_run(stated, cfg_options, previous)
+    load_from = previous.meta['config'].get('load_from') if previous else load_from  # for the record
 
     target, level = choose_device(device), stated.get('log_level')
     with process_group(target, stated), logging_to(level=level):
@@ -123,7 +92,7 @@ def train(
             settings = _chosen_config(chosen, stated.experiment_name, cfg_options)
         settings.update({'load_from': load_from} if load_from else {})
         batch = _plan_batch(settings, chosen)
-        use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'))
+        use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'), cfg_options)
         config_file = claim_for_training(folder, previous)
         with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors(), explain_model_failures():
             if len(set(all_gather_object(previous and previous.content['training']['step']))) > 1:
@@ -150,17 +119,6 @@ def _run(config: Config, job: Job, folder: Path, config_file: Path) -> dict[str,
     files = 'best.pth, last.pth, metrics.json' if 'val' in job.loaders else 'last.pth'
     logger.info(f'Done. {folder} holds {files} and report.html.')
     return metrics
-
-
-def _with_length(options: TrainOptions, cfg_options: dict[str, Any]) -> tuple[TrainOptions, dict[str, Any]]:
-    """The schedule follows a length among `cfg_options` as it follows --iters, unless it is changed along with it."""
-    stated = [name for name in _LENGTHS if getattr(options, name)]
-    for name in () if any(key.startswith('param_scheduler') for key in cfg_options) else ('epochs', 'iters'):
-        if isinstance(cfg_options.get(key := f'train_cfg.max_{name}'), int):
-            stated, options = [*stated, key], replace(options, **{name: cfg_options.pop(key)})
-    if len(stated) > 1:
-        raise UserError(f'Give the run one length, not both {" and ".join(stated)}.')
-    return options, cfg_options
 
 
 def _without_config(options: TrainOptions, work_dir: str | Path | None) -> dict[str, Any]:
@@ -219,6 +177,8 @@ def _apply_options(config: Config, options: TrainOptions, previous: Checkpoint |
             config[name] = getattr(options, name)
     if options.image_size:
         set_image_size(config, options.image_size)
+    if config.get('max_detections') and config.default_scope == 'mmseg':
+        raise UserError('max_detections is for detectors, and this model gives label maps.')
     config.randomness = {'seed': 0} | dict(config.get('randomness') or {})
     if options.seed is not None:
         config.randomness.seed = options.seed
@@ -260,7 +220,7 @@ def _prepare(
     steps = plan_length(config, epoch, options.epochs, options.iters)
     if options.minutes:
         config.train_cfg.val_interval = max(config.train_cfg.val_interval, options.val_interval or 1)
-    _describe(job, config, replace(options, data=config.data.root if spec else None), batch, spec)
+    _describe(job, config, options, batch, spec)
     if previous:
         check_resumable(previous, job.meta, job.training, steps)
     plan, rate = f'{steps} steps of {batch}, {steps / epoch:.3g} epochs', config.optim_wrapper.optimizer.get('lr', 0)
@@ -281,7 +241,10 @@ def _describe(job: Job, config: Config, options: TrainOptions, batch: Batch, spe
     job.training = {
         'images': len(dataset),
         'total_batch': batch.total,
-        'labels': {split: spec.label_digest(split) for split in splits if spec},
+        'labels': {
+            stage: spec.label_digest(stage) if spec and stage in splits else annotation_digest(config, stage)
+            for stage in job.loaders
+        },
         'options': as_plain(asdict(options)),
     }
 
@@ -303,8 +266,8 @@ def _read_data(
         else:
             fit_bands(config, spec, read_any_checkpoint)
     datasets = {'train': build_dataset(config, 'train', spec)}
-    classes = list(datasets['train'].metainfo['classes'])
-    if 'train' not in splits:
+    classes = list(datasets['train'].metainfo.get('classes') or ())
+    if classes and 'train' not in splits:
         spec = spec and spec.with_classes(classes)
         if (stated := len(task.default_classes(config))) != len(classes):
             logger.info(f'The model is sized for the {len(classes)} classes of its data set, not for {stated}.')
@@ -312,7 +275,10 @@ def _read_data(
             task.fit_classes(config, len(classes))
     if spec:
         fit_evaluation(config, spec)
-    return spec, datasets | {stage: build_dataset(config, stage, spec) for stage in stages[1:]}
+    datasets |= {stage: build_dataset(config, stage, spec) for stage in stages[1:]}
+    if len(splits) < len(stages):
+        check_own_data(datasets)
+    return spec, datasets
 
 
 def _previous_run(work_dir: Path, resume: bool, config: Config) -> Checkpoint | None:

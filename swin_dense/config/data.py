@@ -1,6 +1,7 @@
 """Fitting a config's data sets, loading steps and evaluators to a data folder."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from swin_dense.config.parts import prediction_steps
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.data.discover import read_folder
-from swin_dense.data.spec import DatasetSpec, ignore_index
+from swin_dense.data.spec import DatasetSpec, ignore_index, relative_path
 from swin_dense.errors import UserError, logger
 from swin_dense.weights.read import Checkpoint
 
@@ -40,6 +41,7 @@ _STANDARD_DATA = {
 }
 _DATASET_KEYS = ('pipeline', 'filter_cfg', 'indices', 'serialize_data', 'max_refetch')  # the others describe files
 _IMAGE_STEPS = ('LoadImageFromFile', 'LoadImageFromNDArray')
+_FILE_KEYS = {'ann_file', 'data_prefix', 'data_root', 'metainfo'}
 _LABEL_STEPS = ('LoadAnnotations', 'LoadPanopticAnnotations', *(parts.labels for parts in PARTS.values()))
 # These need the files of their own data set.
 _BOUND_METRICS = (
@@ -51,13 +53,25 @@ _PLAIN_METRICS: dict[str, dict[str, Any]] = {
     'CocoMetric': dict(format_only=False, backend_args=None, classwise=False, use_mp_eval=False),
     'IoUMetric': dict(iou_metrics=['mIoU'], format_only=False),
 }
-_DETECTION_META = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'flip', 'flip_direction')
 
 
-def use_folder(config: Config, root: str | Path | None, options: Mapping[str, Any], stages: tuple[str, ...]) -> None:
-    """Make `config` read the folder `root`, if there is one. Check at once that what the `stages` read exists."""
+def use_folder(
+    config: Config,
+    root: str | Path | None,
+    options: Mapping[str, Any],
+    stages: tuple[str, ...],
+    overrides: Iterable[str] = (),
+) -> None:
+    """Make `config` read the folder `root`, if there is one. Check at once that what the `stages` read exists.
+
+    `overrides` are the keys of --cfg-options.
+    """
     task_of(config)
     if root:
+        for key in [key for key in overrides if not _FILE_KEYS.isdisjoint(key.split('.'))]:
+            raise UserError(f'{key} has no effect, because --data takes the place of the data set. Give only one.')
+        for part in [part for part in sections(config.get(f'{stages[0]}_dataloader')) if 'metainfo' in part][:1]:
+            logger.warning(f"--data takes the place of the config's {part['type']}, and its classes those of metainfo.")
         config.data = {**(config.get('data') or {}), 'root': str(root)}
         for stage in STAGES:
             if loader := config.get(f'{stage}_dataloader'):
@@ -116,7 +130,7 @@ def read_data(
     if (options.setdefault('task', 'semantic' if semantic else 'detection') == 'semantic') != semantic:
         raise UserError(f'The config {config.experiment_name} cannot learn the task {options["task"]}.')
     # Removing an image that stopped a run is enough to let it go on.
-    held_out = trained.meta.get('held_out') if trained else None
+    held_out = _held_out(trained) if trained else None
     spec = spec or read_folder(root, splits=splits, held_out=held_out, skip_missing=resuming, **options)
     spec.raise_on_errors()
     for finding in spec.findings[:_FINDINGS_SHOWN]:
@@ -126,6 +140,15 @@ def read_data(
     sizes = ', '.join(f'{len(spec.splits[split])} {split}' for split in splits)
     logger.info(f'Data: {root}: {spec.task}, {len(spec.classes)} classes, {sizes} images')
     return spec
+
+
+def _held_out(trained: Checkpoint) -> list[str] | None:
+    """Format 1 kept a made split beside the checkpoint, as absolute paths."""
+    listing = Path(trained.source).with_name('split.json')
+    if trained.meta.get('format_version') != 1 or not listing.is_file():
+        return trained.meta.get('held_out')
+    root = Path(trained.meta['config']['data']['root']).resolve()
+    return [relative_path(Path(path), root) for path in json.loads(listing.read_bytes())['val']]
 
 
 def fit_channel_order(config: Config, trained: Checkpoint | None = None) -> None:
@@ -151,14 +174,11 @@ def fit_evaluation(config: Config, spec: DatasetSpec) -> None:
             if metric['type'] == 'IoUMetric' and len(spec.classes) > 255:
                 metric['ignore_index'] = ignore_index(len(spec.classes))
         drawn = (config.get('default_hooks', {}).get('visualization') or {}).get('draw')
-        if drawn or any(metric['type'] != parts.metric for metric in metrics):
+        if drawn or any(metric['type'] not in (parts.metric, 'CocoMetric') for metric in metrics):
             for pipeline in [dataset['pipeline'] for dataset in folders(config, stage)]:
                 if parts.labels not in [step['type'] for step in pipeline]:
                     options = {} if spec.task == 'semantic' else {'with_mask': with_masks}
                     pipeline.insert(-1, ConfigDict(type=parts.labels, **options))
-                if spec.task != 'semantic':  # Without an annotation file, mmdet's metrics read the objects there.
-                    keys = pipeline[-1].get('meta_keys', _DETECTION_META[:5])
-                    pipeline[-1]['meta_keys'] = tuple(dict.fromkeys([*keys, 'instances']))
 
 
 def metrics_of(config: Config, stage: str) -> list[Any]:

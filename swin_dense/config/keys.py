@@ -58,7 +58,7 @@ _LOOKED_UP = """
     max_per_image max_per_img min_bbox_size mode neg_pos_ratio nms nms_post nms_pre num_points oversample_ratio
     panoptic panoptic_on pos_weight rcnn reg_assigner rpn rpn_proposal sampler score_thr semantic_on stride top_k topk
     bias_decay_mult bias_lr_mult bypass_duplicate custom_keys dcn_offset_lr_mult dwconv_decay_mult flat_decay_mult
-    norm_decay_mult decay_mult lr_mult decay_rate decay_type layer_decay_rate
+    norm_decay_mult decay_mult lr_mult decay_rate decay_type layer_decay_rate max_norm norm_type clip_value type
 """.split()  # noqa: SIM905
 # These classes take any argument, and drop what they do not know.
 _ARGUMENTS = {
@@ -68,6 +68,8 @@ _ARGUMENTS = {
     """,
     'IoUMetric': 'type ignore_index iou_metrics nan_to_num beta collect_device output_dir format_only prefix',
 }
+_NUMBERS = ('checkpoint_minutes', 'max_detections', 'patience', 'tile')
+_DEFAULT_HOOKS = {'checkpoint': 'CheckpointHook', 'logger': 'LoggerHook'}
 # What earlier releases of mmdet and mmseg, and other toolkits, call our keys.
 _OTHER_NAMES = {
     'checkpoint_config': 'default_hooks.checkpoint',
@@ -117,6 +119,17 @@ def check_keys(config: Any) -> None:
         section = config.get(key) or {}
         if unknown := sorted(section.keys() - known) if isinstance(section, Mapping) else [section]:
             raise UserError(f'{key} takes {", ".join(sorted(known))}, not {unknown[0]!r}.')
+    numbers = {key: config.get(key) for key in _NUMBERS} | {
+        'randomness.seed': (config.get('randomness') or {}).get('seed')
+    }
+    for key, value in numbers.items():
+        if value is not None and not (isinstance(value, int | float) and 0 <= value < 2**32):
+            raise UserError(f'{key} must be a number from 0 to {2**32 - 1}, not {value!r}.')
+    for name, hook in (config.get('default_hooks') or {}).items():
+        if hook is not None and 'type' not in hook:
+            if name not in _DEFAULT_HOOKS:
+                raise UserError(f'default_hooks.{name} needs a type.')
+            hook['type'] = _DEFAULT_HOOKS[name]
     _check_looked_up(config)
     if 'sampler_seed' in (hooks := config.get('default_hooks') or {}) and hooks['sampler_seed'] is None:
         raise UserError('default_hooks.sampler_seed cannot be removed. For one fixed order, set shuffle=False.')
@@ -124,7 +137,8 @@ def check_keys(config: Any) -> None:
     if backends := config.pop('vis_backends', None):
         config.visualizer = config.get('visualizer') or {'type': 'Visualizer'}
         present = list(config.visualizer.get('vis_backends') or [])
-        backends = [backends] if isinstance(backends, Mapping) else backends
+        backends = [backends] if isinstance(backends, Mapping | str) else backends
+        backends = [{'type': backend} if isinstance(backend, str) else backend for backend in backends]
         known = {backend['type'] for backend in present} | ({'LocalVisBackend'} if present else set())
         config.visualizer.vis_backends = present + [backend for backend in backends if backend['type'] not in known]
 
@@ -134,6 +148,7 @@ def _check_looked_up(config: Any) -> None:
     places = {
         'model.train_cfg': list(_untyped(model.get('train_cfg'))),
         'model.test_cfg': list(_untyped(model.get('test_cfg'))),
+        'optim_wrapper.clip_grad': [(config.get('optim_wrapper') or {}).get('clip_grad') or {}],
         'optim_wrapper.paramwise_cfg': [groups, *groups.get('custom_keys', {}).values()],
     }
     for place, parts in places.items():

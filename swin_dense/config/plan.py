@@ -48,6 +48,8 @@ def plan_batch(config: Config, processes: int, batch_size: int | None = None) ->
     if 'base_batch_size' not in scaling:
         if scaling.get('enable'):
             raise UserError('auto_scale_lr needs base_batch_size, the total batch that the learning rate is meant for.')
+        if batch_size:
+            logger.info('The learning rate stays as it is, since the config has no auto_scale_lr. --lr sets it.')
         return Batch(size, processes)
     if 'data' not in config:  # To mmdet and mmseg, a recipe's batch means nothing until it is enabled.
         scaling.setdefault('enable', batch_size is not None)

@@ -7,6 +7,8 @@ from typing import Any
 
 import hotcoco
 import numpy as np
+from mmdet.datasets.api_wrappers import COCO
+from mmdet.evaluation import CocoMetric
 from mmengine.registry import METRICS
 from pycocotools.mask import area, iou
 
@@ -56,14 +58,34 @@ class DetectionMetric(Metric):
             sample.instances.append(Instance(item['bbox_label'], box, size, bool(item.get('ignore_flag')), mask))
         return sample
 
-    def check(self) -> None:
+    def check(self, others: Sequence[Any]) -> None:
         samples = getattr(self.dataset, 'samples', [])
+        for other in [other for other in others if type(other) is CocoMetric]:
+            self._prepare_stock(other, samples)
         counts = [sum(not item.crowd for item in sample.instances) for sample in samples]
         if crowded := sum(count > self.max_detections for count in counts):
             logger.warning(
                 f'{crowded} validation images hold more than {self.max_detections} objects (up to {max(counts)}), but '
                 f'only that many detections are kept and scored. Raise that with --max-detections {2 * max(counts)}.'
             )
+
+    def _prepare_stock(self, stock: Any, samples: Sequence[Sample]) -> None:
+        """Give mmdet's metric the folder's annotations, with their own ids and areas, or check those that it has."""
+        if self.max_detections > COCO_MAX_DETECTIONS:
+            logger.warning("CocoMetric's mAP counts 100 detections in an image. DetectionMetric counts them all.")
+        if stock._coco_api is not None:
+            images = {self.dataset.get_data_info(index).get('img_id') for index in range(len(self.dataset))}
+            if not images <= stock._coco_api.imgs.keys():
+                raise UserError("The evaluator's ann_file lacks images of the data set. Give both the same file.")
+        elif samples:
+            self.with_masks, ids = 'segm' in stock.metrics, self.dataset.spec.category_ids
+            stock.img_ids, stock.cat_ids = (
+                [sample.id for sample in samples],
+                ids or list(range(1, len(self.classes) + 1)),
+            )
+            stock._coco_api = COCO()
+            stock._coco_api.dataset = self.ground_truth(samples, stock.img_ids, stock.cat_ids) | {'info': {}}
+            stock._coco_api.createIndex()
 
     def score(self, samples: Sequence[Sample], records: Sequence[Result]) -> Scores:
         labelled = any(item.segmentation for sample in samples for item in sample.instances)
@@ -87,18 +109,23 @@ class DetectionMetric(Metric):
             self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
         return scores
 
-    def ground_truth(self, samples: Sequence[Sample]) -> dict[str, Any]:
+    def ground_truth(
+        self, samples: Sequence[Sample], image_ids: Sequence[int] = (), category_ids: Sequence[int] = ()
+    ) -> dict[str, Any]:
+        """A COCO file's content. Images and classes are numbered from 1 unless their ids are given."""
+        images = dict(zip(image_ids or range(1, len(samples) + 1), samples, strict=True))
+        ids = category_ids or range(1, len(self.classes) + 1)
         annotations: list[dict[str, Any]] = []
-        for image_id, sample in enumerate(samples, 1):
+        for image_id, sample in images.items():
             for item in sample.instances:
                 x1, y1, x2, y2 = item.box
-                entry = dict(id=len(annotations) + 1, image_id=image_id, category_id=item.label + 1, area=item.area)
+                entry = dict(id=len(annotations) + 1, image_id=image_id, category_id=ids[item.label], area=item.area)
                 annotations.append(entry | dict(bbox=[x1, y1, x2 - x1, y2 - y1], iscrowd=int(item.crowd)))
                 if self.with_masks:
                     annotations[-1]['segmentation'] = item.segmentation or to_rle([], sample.height, sample.width)
         return {
-            'images': [dict(id=i, width=s.width, height=s.height, file_name='') for i, s in enumerate(samples, 1)],
-            'categories': [dict(id=number, name=name) for number, name in enumerate(self.classes, 1)],
+            'images': [dict(id=i, width=s.width, height=s.height, file_name='') for i, s in images.items()],
+            'categories': [dict(id=number, name=name) for number, name in zip(ids, self.classes, strict=True)],
             'annotations': annotations,
         }
 

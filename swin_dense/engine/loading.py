@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.dataset import DefaultSampler
+from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.dist import get_dist_info
 from mmengine.registry import DATA_SAMPLERS
 from mmengine.runner import Runner
@@ -65,7 +65,10 @@ class SeededBatches:
 
     def __init__(self, batches: Any, seed: int, accumulation: int) -> None:
         self.batches, self.sampler, self.seed, self.accumulation = batches, batches.sampler, seed, accumulation
-        self.steps_per_epoch = math.ceil(len(batches) / accumulation)
+        # An endless sampler gives the whole data set's length in every process.
+        endless = isinstance(self.sampler, InfiniteSampler) or hasattr(self.sampler, 'source_ratio')
+        sharing = get_dist_info()[1] if endless else 1
+        self.steps_per_epoch = math.ceil(len(batches) / accumulation / sharing)
         self.steps = range(0)  # what the next iteration yields
         self._stream: Iterator[list[int]] | None = None
 
@@ -118,11 +121,19 @@ class Samples:
     def __len__(self) -> int:
         return len(self._dataset)
 
+    def _load(self, index: int) -> Any:
+        try:
+            return self._dataset[index]
+        except (AssertionError, FileNotFoundError) as error:  # from mmcv's reader, for a config's own data set
+            if isinstance(error, AssertionError) and not str(error).startswith('failed to load'):
+                raise
+            raise UserError(f'A file of the data set is damaged or missing: {error}. Replace it.') from error
+
     def __getitem__(self, key: int | tuple[int, int]) -> Any:
         if isinstance(key, tuple):
             seed_everything(key[1])
-            return self._dataset[key[0]]
-        item = self._dataset[key]
+            return self._load(key[0])
+        item = self._load(key)
         views = item['data_samples']
         for view in views if isinstance(views, list) else [views]:
             view.set_metainfo({'sample_idx': key})

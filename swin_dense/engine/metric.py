@@ -45,8 +45,8 @@ class Metric(BaseMetric):
         """What scoring needs of one prediction, small enough to keep for a whole data set. None if it is of no use."""
         raise NotImplementedError
 
-    def check(self) -> None:
-        """Say before the work starts what will spoil the scores on this data set."""
+    def check(self, others: Sequence[Any]) -> None:
+        """Say before the work starts what will spoil the scores on this data set, ours or those of the `others`."""
 
     def score(self, samples: Sequence[Sample], records: Sequence[Any]) -> Scores:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """The optimiser's groups of parameters."""
 
+from difflib import get_close_matches
 from typing import Any
 
 from mmengine.config import Config
@@ -9,6 +10,7 @@ from torch import nn
 
 from swin_dense.backbone import SwinDense
 from swin_dense.config.tree import as_plain
+from swin_dense.errors import UserError
 from swin_dense.fast.twins import DEFAULT_CONSTRUCTORS
 from swin_dense.weights.layouts import openmmlab_name
 
@@ -52,3 +54,11 @@ def optimiser_settings(config: Config) -> dict[str, Any]:
     if optimiser.get('type') == 'AdamW' and not optimiser.keys() & {'foreach', 'differentiable'}:
         optimiser.setdefault('fused', True)
     return settings
+
+
+def check_custom_keys(settings: dict[str, Any], model: nn.Module) -> None:
+    """Recipes list parameters that a model may lack, so only a near miss of one of its parts is a mistake."""
+    names, parts = ' '.join(name for name, _ in model.named_parameters()), dict(model.named_children())
+    for key in (settings.get('paramwise_cfg') or {}).get('custom_keys', {}):
+        for meant in [] if key in names or '.' in key else get_close_matches(key, parts.keys() - {key}, 1, 0.85):
+            raise UserError(f'custom_keys.{key} matches no parameter. Did you mean {meant}?')

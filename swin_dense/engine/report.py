@@ -18,7 +18,7 @@ from swin_dense.config.bands import reader_of
 from swin_dense.data.bands import Reader
 from swin_dense.engine.advice import advice_for
 from swin_dense.engine.metric import Metric
-from swin_dense.errors import logger
+from swin_dense.errors import UserError, logger
 from swin_dense.files import OutputFolder, write_output
 from swin_dense.report.content import Advice, Example, Report
 from swin_dense.report.html import write_report
@@ -161,8 +161,10 @@ def _worst_images(metric: Metric, reader: Reader) -> list[Example]:
     judged = ((*metric.errors(*pair), *pair) for pair in zip(metric.samples, metric.records, strict=True))
     examples = []
     for _, words, sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0]):
-        if sample.path.is_file():  # Another data set's images may lie on a storage back end.
-            examples.append(
-                Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, reader.picture(sample.path)))
-            )
+        try:
+            image = reader.picture(sample.path)
+        except UserError as error:  # Another data set's reader may take what ours does not.
+            logger.warning(f'Left out of the report: {error}')
+            continue
+        examples.append(Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, image)))
     return examples

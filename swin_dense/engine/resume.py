@@ -72,7 +72,8 @@ def _identity(meta: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
         if section is not model and model.get('train_cfg'):
             section.pop('train_cfg', None)  # A detector hands its own on to its heads.
     for section in sections(loader):
-        section.pop('force_rgb', None)  # Format 1 implies it.
+        for key in ('force_rgb', 'data_root', 'data_prefix', 'ann_file'):  # Format 1 implies the first. Data may move.
+            section.pop(key, None)
     if wrapper.get('type') in GUARDED:
         wrapper = {key: value for key, value in wrapper.items() if key not in ('type', 'dtype', 'loss_scale')}
     return {

@@ -13,7 +13,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import is_distributed, is_main_process
 from mmengine.evaluator import Evaluator
-from mmengine.hooks import Hook
+from mmengine.hooks import EMAHook, Hook
 from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper
 from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval_for_single_model
@@ -30,7 +30,7 @@ from swin_dense.engine.loading import stop_workers
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import StepLoop, plain_worker_errors
 from swin_dense.engine.metric import Metric
-from swin_dense.engine.param_groups import optimiser_settings
+from swin_dense.engine.param_groups import check_custom_keys, optimiser_settings
 from swin_dense.engine.report import History, Metrics, ReportHook
 from swin_dense.engine.resume import restore, training_state
 from swin_dense.errors import UserError, logger
@@ -189,11 +189,12 @@ class SwinRunner(Runner):
         dataset: Any = self.job.loaders['val' if 'val' in self.job.loaders else 'test'].dataset
         self.metric.dataset = dataset
         self.metric.classes, self.metric.silent = list(dataset.metainfo['classes']), bool(evaluator and not stated)
-        self.metric.check()
+        self.metric.check(built.metrics)
         return built
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         parts = self.train_loop.batches.accumulation
+        check_custom_keys(optim_wrapper, self.network)
         if optim_wrapper.get('type') in GUARDED:
             if optim_wrapper.get('type') == 'AmpOptimWrapper':
                 optim_wrapper.pop('dtype', None)
@@ -244,7 +245,11 @@ class SwinRunner(Runner):
         if checkpoint and self._resume:
             # A hook may exchange the weights, as EMAHook does with the averaged and the live ones.
             self.call_hook('after_load_checkpoint', checkpoint=checkpoint.content)
-            load_weights(self.network, as_checkpoint(checkpoint.content, checkpoint.source), 'exact')
+            content = checkpoint.content
+            if 'ema_state_dict' in content and not any(isinstance(hook, EMAHook) for hook in self.hooks):
+                logger.warning('The run had an EMAHook. Without it, it goes on from the live weights, not the average.')
+                content = {key: value for key, value in content['ema_state_dict'].items() if key != 'steps'}
+            load_weights(self.network, as_checkpoint(content, checkpoint.source), 'exact')
             restore(self, checkpoint)
         elif checkpoint:
             self.call_hook(

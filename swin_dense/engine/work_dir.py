@@ -92,7 +92,10 @@ def _earlier_config(folder: Path, previous: Checkpoint | None) -> list[str]:
     except (SyntaxError, ValueError, AttributeError):
         return []
     settings.pop('custom_imports', None)
-    changed = any(differences(settings, previous.meta['config'], '')) if previous else 'experiment_name' not in settings
+    # Release 0.1 wrote the file after a detector had handed its settings on to its heads.
+    changes = differences(settings, previous.meta['config'], '') if previous else ()
+    changed = any(not re.match(r'model\.\w+_head\.(train|test)_cfg ', change) for change in changes)
+    changed |= 'experiment_name' not in settings
     return [] if changed else [CONFIG]
 
 

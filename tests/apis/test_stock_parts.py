@@ -171,3 +171,37 @@ def test_a_stock_config_without_its_data_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r'data/coco/annotations.*--data'):
         train('mmdet::swin/retinanet_swin-t-p4-w7_fpn_1x_coco.py')
+
+
+def test_class_names_follow_the_order_in_which_mmdet_numbers_them(tiny, derive, tmp_path):
+    def with_classes(**classes):
+        settings = stock_data('det', tiny['det']['data'])
+        for stage, names in classes.items():
+            settings[f'{stage}_dataloader']['dataset']['metainfo'] = dict(classes=names)
+        return derive('det', **settings)
+
+    train(with_classes(train=('star', 'square', 'disc')), tmp_path / 'run', iters=1)
+    assert load(tmp_path / 'run/last.pth').class_names == ['disc', 'square', 'star']
+    for classes, named in [(dict(train=('Disc', 'star')), "'Disc'"), (dict(val='disc'), 'same metainfo')]:
+        with pytest.raises(UserError, match=named):
+            train(with_classes(**classes), tmp_path / 'refused', iters=1)
+
+
+def test_label_maps_outside_the_classes_are_refused_at_the_start(tiny, derive, tmp_path):
+    config = derive('seg', **stock_data('seg', tiny['seg']['data']))
+    with pytest.raises(UserError, match='reduce_zero_label'):
+        train(config, tmp_path, iters=1, cfg_options={'train_dataloader.dataset.reduce_zero_label': False})
+
+
+def test_a_stock_metric_has_the_ids_and_areas_of_the_folder(tiny, trained, derive, tmp_path):
+    options = dict(checkpoint=trained['det'] / 'last.pth', work_dir=tmp_path / 'test', data=tiny['det']['data'])
+    truth = tiny['det']['data'] / 'annotations/instances_val2017.json'
+    metric = dict(
+        type='CocoMetric', ann_file='elsewhere', metric=['bbox', 'segm'], outfile_prefix=str(tmp_path / 'out')
+    )
+    stock, ours = evaluate(derive('det', test_evaluator=metric), **options), evaluate(tiny['det']['config'], **options)
+    assert stock == {name: ours[name] and round(ours[name], 3) for name in stock} and len(stock) == 12
+    written = {entry['category_id'] for entry in json.loads((tmp_path / 'out.bbox.json').read_text())}
+    assert written and written <= {category['id'] for category in json.loads(truth.read_text())['categories']}
+    with pytest.raises(UserError, match='ann_file has no effect'):
+        evaluate(tiny['det']['config'], cfg_options={'test_evaluator.ann_file': 'test.json'}, **options)

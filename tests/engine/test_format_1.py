@@ -1,5 +1,6 @@
 """Files that release 0.1 wrote. They are never regenerated: they stand for the ones that users keep."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def test_they_are_tested_and_resumed(run, tiny):
     tested = evaluate(run / 'config.py', run / 'last.pth', run / 'test', data=data)
     assert train(run / 'config.py', run, resume=True, data=data, device='cpu') == tested
     train(run / 'config.py', run, resume=True, data=data, iters=4, device='cpu')
+    assert not (run / 'config.resumed.py').exists()
     training = read(run / 'last.pth')['training']
     assert [point['step'] for point in training['history']['training']] == [1, 2, 3, 4]
     assert training['optimizer'].keys() == stored['training']['optimizer'].keys()
@@ -55,3 +57,12 @@ def test_the_first_one_opens_whole_and_resumes(tiny, tmp_path):
     write_config(Config(content['meta']['config']), tmp_path / 'config.py')
     train(tmp_path / 'config.py', tmp_path, resume=True, data=tiny['seg']['data'], iters=4, device='cpu')
     assert [point['step'] for point in read(old)['training']['history']['training']] == [1, 2, 3, 4]
+
+
+def test_the_split_beside_a_checkpoint_is_the_one_that_is_scored(tiny, tmp_path):
+    run = shutil.copytree(KEPT / 'seg', tmp_path / 'run')
+    data = shutil.copytree(tiny['seg']['data'], tmp_path / 'data', ignore=shutil.ignore_patterns('validation'))
+    held_out = [str(Path('data', path.relative_to(data)).resolve()) for path in sorted(data.rglob('*.jpg'))[:7]]
+    (run / 'split.json').write_text(json.dumps({'val': held_out}))
+    evaluate(shutil.move(run / 'config.txt', run / 'config.py'), run / 'last.pth', tmp_path / 'test', data=data)
+    assert '7 val images' in (tmp_path / 'test/log.txt').read_text()

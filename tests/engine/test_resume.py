@@ -212,3 +212,23 @@ def test_a_made_split_is_kept_after_the_data_has_moved_and_grown(tiny, tmp_path)
     for path in list(moved.glob('*/training/*')):
         shutil.copy(path, path.with_stem(f'new{path.stem}'))
     assert evaluate(run / 'config.py', run / 'best.pth', tmp_path / 'test', data=moved) == metrics
+
+
+def test_what_the_config_now_says_wins_over_the_first_runs_options(tiny, trained, tmp_path):
+    run, data = (
+        shutil.copytree(trained['seg'], tmp_path / 'run'),
+        shutil.copytree(tiny['seg']['data'], tmp_path / 'new'),
+    )
+    text = (run / 'config.py').read_text().replace('max_iters=4', 'max_iters=5')
+    (run / 'config.py').write_text(text.replace(str(tiny['seg']['data']), str(data)))
+    train(run / 'config.py', resume=True)
+    meta = read(run / 'last.pth')['meta']
+    assert (meta['step'], meta['config']['data']['root']) == (5, str(data))
+
+
+def test_without_its_ema_hook_a_run_goes_on_from_the_live_weights(tiny, tmp_path):
+    flat = {'param_scheduler': []}
+    train(work_dir=tmp_path / 'a', iters=2, cfg_options=flat | {'custom_hooks': [dict(type='EMAHook')]}, **tiny['seg'])
+    for name in 'ab':
+        train(work_dir=tmp_path / name, iters=3, resume=True, cfg_options=flat, **tiny['seg'])
+    assert_identical(tmp_path / 'a/last.pth', tmp_path / 'b/last.pth')
