@@ -19,6 +19,7 @@ from swin_dense.compat.precision import predict_in_float32
 from swin_dense.config.bands import follow_checkpoint
 from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
 from swin_dense.config.own_data import name_classes_as_numbered
+from swin_dense.config.parts import scoped
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain, differences, sections
@@ -186,9 +187,9 @@ def check_later_parts(config: Config) -> None:
     """Refuse before training what only `test` and `predict` would stumble over."""
     registries = {'test_evaluator': METRICS, 'test_cfg': LOOPS, 'tta_model': MODELS}
     for key, registry in registries.items():
-        with building(config, key), registry.switch_scope_and_registry(None) as scoped:
+        with building(config, key):
             for part in metrics_of(config, 'test') if key == 'test_evaluator' else [config.get(key) or {}]:
-                if 'type' in part and not scoped.get(part['type']):
+                if 'type' in part and not scoped(registry).get(part['type']):
                     raise UserError(f'{key}: there is no {part["type"]}.')
     pipelines = [part['pipeline'] for part in sections(config.get('test_dataloader')) if 'pipeline' in part]
     for pipeline in filter(None, [*pipelines, config.get('tta_pipeline')]):

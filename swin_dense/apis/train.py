@@ -31,7 +31,7 @@ from swin_dense.config.keys import check_keys
 from swin_dense.config.own_data import annotation_digest, check_own_data
 from swin_dense.config.plan import Batch, plan_batch, plan_length
 from swin_dense.config.read import override, read_config
-from swin_dense.config.recipe import Recipe, recipe_config
+from swin_dense.config.recipe import Recipe, follow_trained_model, recipe_config
 from swin_dense.config.size import set_image_size, warn_if_vanishing
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
@@ -142,7 +142,11 @@ def _choose(
     spec.raise_on_errors()
     free = torch.cuda.mem_get_info(device)[0] if device.type == 'cuda' else None
     recipe, reasons = choose_recipe(spec, Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1))
-    if recipe.start and not load_from:
+    if load_from:
+        follow_trained_model(recipe, read_any_checkpoint(load_from), str(load_from))
+        reasons = [reason for reason in reasons if not reason.startswith(('Model', 'Anchors'))]
+        reasons.insert(0, f'Model: {recipe.config}, as in {load_from}.')
+    elif recipe.start:
         try:
             resolve(recipe.start)
             reasons.append(f'First weights: the whole trained model {recipe.start}.')
@@ -235,7 +239,7 @@ def _describe(job: Job, config: Config, options: TrainOptions, batch: Batch, spe
     dataset: Any = job.loaders['train'].dataset
     ids = spec.category_ids if spec else getattr(dataset, 'cat_ids', [])
     job.meta = checkpoints.describe(config.to_dict(), dataset.metainfo['classes'], ids)
-    job.meta['held_out'] = spec and spec.held_out
+    job.meta |= {'held_out': spec and spec.held_out, 'recipe': as_plain(options.recipe)}
     splits = spec.splits if spec else {}
     job.split = {name: [str(sample.path) for sample in samples] for name, samples in splits.items()}
     job.training = {

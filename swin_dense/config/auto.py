@@ -44,7 +44,7 @@ def choose_recipe(spec: DatasetSpec, hardware: Hardware) -> tuple[Recipe, list[s
     """The recipe, and a sentence for each choice."""
     kind, device = 'semantic' if spec.task == 'semantic' else 'objects', 'gpu' if hardware.free_bytes else 'cpu'
     budget = _BUDGETS[device, kind]
-    recipe = Recipe(budget.config, start=budget.start)
+    recipe = Recipe(budget.config, start=budget.start, shared_boxes=kind == 'objects' and not budget.start)
     why = 'narrow heads, for a CPU' if device == 'cpu' else 'the full model, for a GPU'
     reasons = [f'Model: {budget.config}, since the labels are {spec.task}; {why}.']
     reasons += _choose_size(recipe, spec, budget, kind)

@@ -9,7 +9,7 @@ import msgspec
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
-from swin_dense.config.parts import lineage
+from swin_dense.config.parts import lineage, scoped
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import quoted
 from swin_dense.errors import UserError, logger
@@ -34,7 +34,8 @@ def annotation_digest(config: Config, stage: str) -> str:
 def name_classes_as_numbered(config: Config, stage: str) -> None:
     """`CocoDataset` numbers the classes in the file's order, whatever their order in `metainfo`."""
     for part, path in _annotated(config, stage):
-        readers = [base for base in lineage(part, DATASETS).values() if 'load_data_list' in vars(base)]
+        bases: list[Any] = list(lineage(part, scoped(DATASETS)).values())
+        readers = [base for base in bases if 'load_data_list' in vars(base)]
         if not readers or readers[0].__name__ != 'CocoDataset':
             continue
         try:
@@ -42,7 +43,7 @@ def name_classes_as_numbered(config: Config, stage: str) -> None:
         except msgspec.DecodeError:  # Python's reader takes more, and mmdet reports what that does not.
             continue
         stated = (part.get('metainfo') or {}).get('classes')
-        names = [stated] if isinstance(stated, str) else stated or DATASETS.get(part['type']).METAINFO['classes']  # type: ignore[union-attr]
+        names = [stated] if isinstance(stated, str) else stated or bases[0].METAINFO['classes']
         numbered = tuple(name for name in listed if name in names)
         if not numbered or (stated and set(names) - set(numbered)):
             raise UserError(

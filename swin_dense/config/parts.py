@@ -15,6 +15,12 @@ Section = dict[str, Any]
 _COUNTS = ('num_classes', 'num_things_classes')
 
 
+def scoped(registry: Registry) -> Any:
+    """The default scope's registry under one of mmengine's own, which does not look into its children."""
+    with registry.switch_scope_and_registry(None) as found:
+        return found
+
+
 def lineage(section: Section | None, registry: Registry) -> dict[str, type]:
     """The class that a section names, then its bases, by name. Empty for a type that the registry lacks."""
     name = (section or {}).get('type')

@@ -9,6 +9,8 @@ from mmengine.config import Config
 from swin_dense.config.read import read_config
 from swin_dense.config.shipped import shipped_configs
 from swin_dense.errors import UserError
+from swin_dense.weights.read import Checkpoint
+from swin_dense.weights.zoo import MODELS
 
 _LITE = {'mmdet': 'cascade_swin_t_lite', 'mmseg': 'upernet_swin_t_lite'}
 _JITTER = (0.8, 1.25)
@@ -25,6 +27,7 @@ class Recipe:
     crop: int | None = None
     tile: int | None = None
     anchors: list[int] | None = None
+    shared_boxes: bool = False  # one box for all classes
     max_detections: int | None = None
     batch_size: int = 2
     workers: int = 0
@@ -48,10 +51,9 @@ def recipe_config(recipe: Recipe) -> Config:
     config.model.backbone.with_cp = recipe.with_cp
     if semantic:
         config.model.data_preprocessor.size = (recipe.crop, recipe.crop)
-    elif not recipe.start:
-        for head in config.model.roi_head.bbox_head:
-            # In a short run, classes are told apart later than boxes are placed, and each has few boxes to learn from.
-            head.loss_cls.loss_weight, head.reg_class_agnostic = 4.0, True
+    for head in config.model.roi_head.bbox_head if recipe.shared_boxes else ():
+        # In a short run, classes are told apart later than boxes are placed, and each has few boxes to learn from.
+        head.loss_cls.loss_weight, head.reg_class_agnostic = 4.0, True
     if recipe.anchors:
         config.model.rpn_head.anchor_generator.scales = recipe.anchors
     settings = {'tile': recipe.tile, 'max_detections': recipe.max_detections, 'load_from': recipe.start}
@@ -93,3 +95,19 @@ def _pipelines(recipe: Recipe, semantic: bool) -> tuple[list[dict[str, Any]], li
     if recipe.crop:
         training.append(dict(type='ClassCrop' if semantic else 'ObjectCrop', crop_size=(recipe.crop, recipe.crop)))
     return [*training, dict(type='RandomFlip', prob=0.5), pack], [*testing, pack]
+
+
+def follow_trained_model(recipe: Recipe, trained: Checkpoint, name: str) -> None:
+    """Keep to the layers of the model that the run starts from. `name` is what the user called it."""
+    stored = trained.meta.get('config')
+    stored = stored if isinstance(stored, dict) else {}
+    earlier = trained.meta.get('recipe') or {
+        'config': stored.get('experiment_name', MODELS[name].config if name in MODELS else '')
+    }
+    family = str(earlier['config']).partition('_')[0]
+    if earlier['config'] not in shipped_configs() or family not in ('cascade', 'mask', 'upernet'):
+        raise UserError(f'No recipe can be chosen for the model in {trained.source}. Name its config after `train`.')
+    if (family == 'upernet') != recipe.config.startswith('upernet'):
+        raise UserError(f'{trained.source} holds a model for another task than these labels. Leave --load-from out.')
+    recipe.config, recipe.start = earlier['config'], name
+    recipe.anchors, recipe.shared_boxes = earlier.get('anchors'), earlier.get('shared_boxes', False)

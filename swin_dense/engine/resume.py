@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS, MODELS, TRANSFORMS
 
+from swin_dense.config.parts import scoped
 from swin_dense.config.tree import as_plain, differences, sections
 from swin_dense.engine.checkpoints import BEST
 from swin_dense.engine.devices import GUARDED
@@ -150,7 +151,7 @@ def _inexact_parts(config: Any) -> Iterator[str]:
         name = section.get('type')
         if not isinstance(name, str):
             continue
-        found = (registry.get(name) for registry in (HOOKS, TRANSFORMS, DATASETS, DATA_SAMPLERS, MODELS))
+        found = (scoped(registry).get(name) for registry in (HOOKS, TRANSFORMS, DATASETS, DATA_SAMPLERS, MODELS))
         part = next(filter(None, found), None)
         is_own = part and part.__module__.partition('.')[0] not in _LIBRARIES
         # mmengine hands each hook the checkpoint, in which it can keep its state.

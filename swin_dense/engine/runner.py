@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from swin_dense.config.data import PARTS, metrics_of
+from swin_dense.config.parts import scoped
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine import checkpoints, optimiser, progress
 from swin_dense.engine.devices import GUARDED, autocast
@@ -74,7 +75,7 @@ def needs_full_outputs(config: Config, stage: str) -> bool:
     """Whether others' code reads the predictions of 'val' or 'test', so that they must have their stock form."""
     readers, methods = metrics_of(config, stage), (f'after_{stage}_iter', '_after_iter')
     for hook in filter(None, [*(config.get('default_hooks') or {}).values(), *(config.get('custom_hooks') or [])]):
-        kind = HOOKS.get(hook['type']) or Hook
+        kind = scoped(HOOKS).get(hook['type']) or Hook
         readers += [hook] * any(getattr(kind, name) is not getattr(Hook, name) for name in methods)
     return any(reader.get('draw') or reader['type'] not in _EASY_READERS for reader in readers)
 
@@ -229,7 +230,7 @@ class SwinRunner(Runner):
         """mmengine would move the model to a device of its own choice, and wraps it on GPUs only."""
         usual = dict(broadcast_buffers=False, find_unused_parameters=self.cfg.get('find_unused_parameters', False))
         settings = {'type': 'MMDistributedDataParallel'} | usual | as_plain(model_wrapper_cfg or {})
-        if not MODEL_WRAPPERS.get(settings['type']):
+        if not scoped(MODEL_WRAPPERS).get(settings['type']):
             raise UserError(f'model_wrapper_cfg: there is no {settings["type"]}.')
         if not (self.distributed and 'train' in self.job.loaders):
             return model

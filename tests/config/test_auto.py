@@ -95,6 +95,8 @@ def test_a_run_without_a_config_is_repeated_by_its_config_and_resumes(tiny, tmp_
     assert_identical(run / 'last.pth', 'again/last.pth')
     assert main(['train', '--work-dir', str(run), '--resume', '--iters', '2', *options]) == 0
     assert read(run / 'last.pth')['training']['step'] == 2
+    start = ['--data', str(tiny[task]['data']), '--load-from', str(run / 'best.pth'), '--work-dir', 'more']
+    assert main(['train', *start, '--iters', '1', '--image-size', '64', *options]) == 0
 
 
 @pytest.mark.parametrize('task', ['det', 'seg'])

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmdet.registry import HOOKS as DET_HOOKS
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
+from mmseg.registry import HOOKS as SEG_HOOKS
 from PIL import Image
 
 from swin_dense import UserError
@@ -145,7 +146,8 @@ def test_lengthening_a_finished_run_keeps_its_best_checkpoint(tiny, trained, tmp
     assert read(folder / 'best.pth')['meta']['step'] == max(scores, key=scores.get)
 
 
-@HOOKS.register_module()
+@DET_HOOKS.register_module()
+@SEG_HOOKS.register_module()
 class Mishap(Hook):
     """After step 2, empties the files in `paths`, or else kills the loader's workers."""
 
