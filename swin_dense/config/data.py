@@ -216,6 +216,8 @@ def _replace_loading(config: Config, stage: str, parts: Parts) -> None:
         for index, step in enumerate(pipeline):
             name = str(step.get('type')).rpartition('.')[2] if isinstance(step, dict) else None
             if name in _IMAGE_STEPS:
+                if step.get('color_type', 'color') not in ('color', 'unchanged'):
+                    raise UserError(f'Remove color_type from {name}. Images are read upright, with all their bands.')
                 order = 'rgb' if step.get('channel_order') == 'rgb' else 'bgr'
                 pipeline[index] = ConfigDict(type='ReadImage', channel_order=order)
                 if step.get('to_float32'):

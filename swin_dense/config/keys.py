@@ -99,8 +99,8 @@ def without_variables(settings: dict[str, Any], texts: list[str], is_shipped: bo
         meant = _OTHER_NAMES.get(name) or next(iter(get_close_matches(name.lower(), KEYS, n=1, cutoff=0.84)), None)
         if meant and not is_read(name, everything) and name not in ('train_pipeline', 'test_pipeline', 'val_pipeline'):
             raise UserError(f'The config sets {name}, which has no effect. Did you mean {meant}? If not, rename it.')
-        if is_set_in_vain(name):
-            logger.warning(f'The config sets the variable {name} but never uses it. A base file cannot see it.')
+    if unused := sorted(filter(is_set_in_vain, settings.keys() - KEYS)):
+        logger.warning(f'The config sets variables that it never uses, nor can a base file: {", ".join(unused)}.')
 
     model = kept.get('model')
     if (preprocessor := kept.pop('data_preprocessor', None)) and isinstance(model, dict):
