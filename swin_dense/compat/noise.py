@@ -14,6 +14,7 @@ WARNINGS = (
     r'torch.meshgrid. in an upcoming release',
     r'Detected call of `scheduler.step\(\)` before',
     r'The draw is False',
+    r"'pin_memory' argument is set as true but no accelerator",
     r'Unnecessary conv bias before',
     r'In MMCV v1.4.4, we modified',
     r'.*(pos|neg)_bboxes is deprecated',

@@ -105,7 +105,8 @@ class SwinRunner(Runner):
             super().__init__(
                 job.model,
                 str(work_dir),
-                cfg=config,
+                # A hook asks every run for the config as text, and formatting that takes seconds.
+                cfg=Config(config.to_dict(), format_python_code='visualizer' in settings),
                 resume='train' in job.loaders and job.checkpoint is not None,
                 launcher='pytorch' if is_distributed() else 'none',
                 default_scope=config.default_scope,

@@ -80,7 +80,7 @@ def load_weights(
     _set_aside_absent(weights, state, module, mode, report)
     fitted = {prefix + key: value for key, value in _fit(weights, state, mode, class_layers, report).items()}
     if _is_classifier(module):
-        fitted = to_official(fitted)[1]
+        fitted = {key.replace('backbone.norm3.', 'backbone.norm.'): value for key, value in fitted.items()}
     module.load_state_dict(own | from_official(fitted, own))
     _say(report)
     return report

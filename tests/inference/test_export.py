@@ -211,4 +211,6 @@ def test_mistakes_are_named(checkpoint, exported, tmp_path):
     with pytest.raises(UserError, match="cannot run on 'mps'"):
         swin_dense.load(exported(UPERNET), device='mps')
     with pytest.raises(UserError, match=r'ends in \.onnx'):
+        export(checkpoint(UPERNET), tmp_path / 'model.bin')
+    with pytest.raises(UserError, match='would be replaced'):
         export(checkpoint(UPERNET), checkpoint(UPERNET))
