@@ -1,4 +1,4 @@
-"""Other model families learn the generated shapes from ImageNet weights. This takes an hour on one core."""
+"""Other model families learn the generated shapes from ImageNet weights. This takes half an hour on one core."""
 
 import os
 

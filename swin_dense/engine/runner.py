@@ -285,7 +285,15 @@ class SwinRunner(Runner):
 
 @contextmanager
 def _blaming(key: str, *more: type[Exception]) -> Iterator[None]:
-    mistakes = (TypeError, ValueError, KeyError, AssertionError, ImportError, FileNotFoundError, *more)
+    mistakes: tuple[type[Exception], ...] = (
+        TypeError,
+        ValueError,
+        KeyError,
+        AssertionError,
+        ImportError,
+        FileNotFoundError,
+        *more,
+    )
     try:
         yield
     except UserError:
