@@ -142,6 +142,8 @@ def _choose(
     spec.raise_on_errors()
     free = torch.cuda.mem_get_info(device)[0] if device.type == 'cuda' else None
     recipe, reasons = choose_recipe(spec, Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1))
+    stated = {'Length': options.minutes or options.iters or options.epochs, 'Batch': options.batch_size}
+    reasons = [reason for reason in reasons if not stated.get(reason.partition(':')[0])]
     if load_from:
         follow_trained_model(recipe, read_any_checkpoint(load_from), str(load_from))
         reasons = [reason for reason in reasons if not reason.startswith(('Model', 'Anchors'))]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from swin_dense.config.recipe import Recipe
+from swin_dense.data.bands import fit_reader
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.data.statistics import finest_detail
 
@@ -44,11 +45,12 @@ def choose_recipe(spec: DatasetSpec, hardware: Hardware) -> tuple[Recipe, list[s
     """The recipe, and a sentence for each choice."""
     kind, device = 'semantic' if spec.task == 'semantic' else 'objects', 'gpu' if hardware.free_bytes else 'cpu'
     budget = _BUDGETS[device, kind]
-    recipe = Recipe(budget.config, start=budget.start, shared_boxes=kind == 'objects' and not budget.start)
+    recipe = Recipe(budget.config, start=budget.start)
     why = 'narrow heads, for a CPU' if device == 'cpu' else 'the full model, for a GPU'
     reasons = [f'Model: {budget.config}, since the labels are {spec.task}; {why}.']
     reasons += _choose_size(recipe, spec, budget, kind)
     reasons += _choose_for_objects(recipe, spec) if kind == 'objects' else ()
+    reasons += _cheapen_steps(recipe, spec) if (device, kind) == ('cpu', 'objects') else ()
     reasons += _choose_batch_and_length(recipe, spec, budget, hardware, kind)
     return recipe, reasons
 
@@ -73,6 +75,8 @@ def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str) -
         recipe.crop, recipe.tile = side, 2 * side
         yield f'Size: crops of {side} at full resolution, and prediction in tiles of {recipe.tile}, since {seen}.'
         return
+    if kind == 'objects' and 1 > factor > 1.15 * needed and factor * short > 256:
+        factor = 32 * (factor * short // 32) / short  # Inputs are padded to a multiple of 32, which costs as pixels do.
     recipe.scale = (round(1.25 * factor * long), round(factor * short))
     if kind == 'semantic' or factor**2 * long * short > 1.5 * budget.pixels:
         recipe.crop = min(side, 32 * math.ceil(factor * short / 32))
@@ -93,6 +97,15 @@ def _choose_for_objects(recipe: Recipe, spec: DatasetSpec) -> Iterator[str]:
         yield f'Detections: up to {recipe.max_detections}, since an image holds up to {most} objects.'
 
 
+def _cheapen_steps(recipe: Recipe, spec: DatasetSpec) -> Iterator[str]:
+    """On a CPU, a detector gains more from further steps than from further layers."""
+    recipe.box_convs = 2
+    # ImageNet's first stages suit photographs. Other bands or depths have to be learnt there.
+    if not fit_reader([sample.path for sample in spec.splits['train']]).scaling:
+        recipe.frozen_stages = 2
+        yield 'Frozen: the first two stages of the backbone, which leaves time for more steps.'
+
+
 def _choose_batch_and_length(
     recipe: Recipe, spec: DatasetSpec, budget: Budget, hardware: Hardware, kind: str
 ) -> Iterator[str]:
@@ -110,4 +123,4 @@ def _choose_batch_and_length(
         yield 'Batch: 2 in float32, since a CPU gains little from a larger one, and its fast paths are for float32.'
     inputs = images * max(1, pixels / recipe.crop**2 if recipe.crop else 1)
     recipe.steps = int(np.clip(round(_PASSES * inputs / recipe.batch_size, -2), *budget.steps))
-    yield f'Length: {recipe.steps} steps for {images} images, unless --minutes, --iters or --epochs is given.'
+    yield f'Length: {recipe.steps} steps for {images} images. --minutes sets another.'

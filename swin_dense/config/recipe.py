@@ -27,7 +27,8 @@ class Recipe:
     crop: int | None = None
     tile: int | None = None
     anchors: list[int] | None = None
-    shared_boxes: bool = False  # one box for all classes
+    box_convs: int | None = None  # in each of the cascade's box heads, in place of the config's
+    frozen_stages: int = -1
     max_detections: int | None = None
     batch_size: int = 2
     workers: int = 0
@@ -51,9 +52,10 @@ def recipe_config(recipe: Recipe) -> Config:
     config.model.backbone.with_cp = recipe.with_cp
     if semantic:
         config.model.data_preprocessor.size = (recipe.crop, recipe.crop)
-    for head in config.model.roi_head.bbox_head if recipe.shared_boxes else ():
-        # In a short run, classes are told apart later than boxes are placed, and each has few boxes to learn from.
-        head.loss_cls.loss_weight, head.reg_class_agnostic = 4.0, True
+    if recipe.frozen_stages >= 0:  # With so little to train in so few steps, stochastic depth only slows learning.
+        config.model.backbone.update(frozen_stages=recipe.frozen_stages, drop_path_rate=0.0)
+    for head in config.model.roi_head.bbox_head if recipe.box_convs else ():
+        head.num_shared_convs = recipe.box_convs
     if recipe.anchors:
         config.model.rpn_head.anchor_generator.scales = recipe.anchors
     settings = {'tile': recipe.tile, 'max_detections': recipe.max_detections, 'load_from': recipe.start}
@@ -110,4 +112,4 @@ def follow_trained_model(recipe: Recipe, trained: Checkpoint, name: str) -> None
     if (family == 'upernet') != recipe.config.startswith('upernet'):
         raise UserError(f'{trained.source} holds a model for another task than these labels. Leave --load-from out.')
     recipe.config, recipe.start = earlier['config'], name
-    recipe.anchors, recipe.shared_boxes = earlier.get('anchors'), earlier.get('shared_boxes', False)
+    recipe.anchors, recipe.box_convs = earlier.get('anchors'), earlier.get('box_convs')

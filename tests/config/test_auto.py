@@ -25,19 +25,24 @@ from swin_dense.data.statistics import finest_detail
 from tests.processes import assert_identical, read
 
 
-def objects(width, height, side, count=3, images=50):
+@pytest.fixture
+def photo(tiny):
+    return next(tiny['det']['data'].rglob('*.jpg'))
+
+
+def objects(path, width, height, side, count=3, images=50):
     found = [Instance(0, (0, 0, side, side), side**2)] * count
-    samples = [Sample(number, Path(), width, height, found) for number in range(images)]
+    samples = [Sample(number, path, width, height, found) for number in range(images)]
     return DatasetSpec(Path(), 'boxes', ['thing'], {'train': samples, 'val': samples})
 
 
 @pytest.mark.parametrize('seed', range(20))
 @pytest.mark.parametrize('free', [None, 4 * 2**30, 80 * 2**30])
-def test_objects_never_vanish_and_the_input_stays_affordable(seed, free):
+def test_objects_never_vanish_and_the_input_stays_affordable(photo, seed, free):
     rng = np.random.default_rng(seed)
     width, height = (2 ** rng.uniform(7, 12.5) * rng.uniform(0.7, 1.4, 2)).astype(int).tolist()
     side, count = float(np.exp(rng.uniform(np.log(6), np.log(min(width, height))))), int(rng.integers(1, 400))
-    recipe, reasons = choose_recipe(objects(width, height, side, count), Hardware(free, 8))
+    recipe, reasons = choose_recipe(objects(photo, width, height, side, count), Hardware(free, 8))
     factor = recipe.scale[1] / min(width, height) if recipe.scale else 1
     assert side * factor >= 0.98 * min(side, 16)
     assert (recipe.crop**2 if recipe.crop else width * height * factor**2) <= 1.55 * (896 if free else 384) ** 2
@@ -46,8 +51,13 @@ def test_objects_never_vanish_and_the_input_stays_affordable(seed, free):
     assert {'Model', 'Size', 'Batch', 'Length'} <= {reason.partition(':')[0] for reason in reasons}
 
 
-def test_a_gpu_gets_the_full_model_and_a_batch_that_fits():
-    small, large = (choose_recipe(objects(1280, 960, 100), Hardware(size * 2**30, 8))[0] for size in (4, 80))
+def test_only_photographs_freeze_the_first_stages(photo, tmp_path):
+    Image.fromarray(np.arange(6000, dtype=np.uint16).reshape(60, 100)).save(deep := tmp_path / 'deep.png')
+    assert [choose_recipe(objects(path, 100, 60, 20), Hardware())[0].frozen_stages for path in (photo, deep)] == [2, -1]
+
+
+def test_a_gpu_gets_the_full_model_and_a_batch_that_fits(photo):
+    small, large = (choose_recipe(objects(photo, 1280, 960, 100), Hardware(size * 2**30, 8))[0] for size in (4, 80))
     assert (small.batch_size, small.with_cp, large.batch_size, large.with_cp) == (2, True, 8, False)
     assert recipe_config(large).load_from == 'cascade_swin_t_coco'
 
