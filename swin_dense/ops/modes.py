@@ -17,3 +17,11 @@ def computing_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     narrowed = device in ('cpu', 'cuda') and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if narrowed else x.dtype
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether `device` has instructions for bfloat16 products that PyTorch uses. Elsewhere they are emulated."""
+    if device.type == 'cuda':
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = getattr(torch.cpu, 'get_capabilities', dict)()  # new in PyTorch 2.11
+    return device.type == 'cpu' and torch.backends.mkldnn.is_available() and features.get('avx512_bf16', False)
