@@ -16,6 +16,8 @@ from swin_dense.config.tree import as_plain, sections
 from swin_dense.errors import UserError
 from swin_dense.weights.read import Checkpoint
 
+DEFAULT_SCORE_THRESHOLD = 0.3
+
 _LIBRARIES = {'mmdet': 'swin_dense.det', 'mmseg': 'swin_dense.seg', 'mmpretrain': 'mmpretrain.models'}
 _TYPE = re.compile(rf'(({"|".join(_LIBRARIES)})\.)?(?P<name>[A-Za-z]\w*)', re.ASCII)
 _WORD = re.compile(r'([\w +-]|\.\d)*', re.ASCII)
@@ -75,6 +77,14 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
             "If you trust it, pass the run's config.py with --config (in Python, config=...)."
         )
     return settings
+
+
+def score_threshold(checkpoint: Checkpoint) -> float:
+    """The threshold that gave these weights their best F1 in validation, or the default if the file has none."""
+    value = checkpoint.meta.get('score_threshold', DEFAULT_SCORE_THRESHOLD)
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise UserError(f'{checkpoint.source} is damaged: its score_threshold is {value!r:.40}, not from 0 to 1.')
+    return float(value)
 
 
 def _doubts(settings: dict[str, Any]) -> Iterator[str]:

@@ -14,7 +14,9 @@ from pycocotools.mask import area, iou
 
 from swin_dense.data.images import image_size
 from swin_dense.data.spec import Instance, Sample
+from swin_dense.det.matching import Matches, as_xywh
 from swin_dense.det.task import to_result
+from swin_dense.det.threshold import best_threshold
 from swin_dense.engine.metric import Metric, Scores
 from swin_dense.errors import UserError, logger
 from swin_dense.inference.result import Result
@@ -107,6 +109,7 @@ class DetectionMetric(Metric):
             evaluator.accumulate()
             assert evaluator.eval
             self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
+        scores.metrics['score_threshold'] = best_threshold(Matches(samples, records, len(self.classes)))
         return scores
 
     def ground_truth(
@@ -170,7 +173,7 @@ class DetectionMetric(Metric):
         crowd = np.array([item.crowd for item in sample.instances], bool)
         matches = np.zeros((len(found.boxes), len(crowd)), bool)
         if matches.size:
-            overlaps = iou(_as_xywh(found.boxes), _as_xywh([item.box for item in sample.instances]), crowd.tolist())
+            overlaps = iou(as_xywh(found.boxes), as_xywh([item.box for item in sample.instances]), crowd.tolist())
             matches = (overlaps >= 0.5) & (found.labels[:, None] == [item.label for item in sample.instances])
         missed, wrong = int((~matches.any(0) & ~crowd).sum()), int((~matches.any(1)).sum())
         return missed + wrong, f'{missed} missed, {wrong} wrong (score {_SHOWN_SCORE} and above, IoU 0.5)'
@@ -189,17 +192,11 @@ def _detections(truth: hotcoco.COCO, results: Sequence[Result], kind: str) -> ho
         np.concatenate([getattr(r, name) for r in results]) for name in ('boxes', 'scores', 'labels')
     )
     if kind == 'bbox':
-        return truth.load_res(np.column_stack([images, _as_xywh(boxes), scores, labels + 1]))
+        return truth.load_res(np.column_stack([images, as_xywh(boxes), scores, labels + 1]))
     # Without a box, a detection's size band follows from its mask, as in mmdet and on COCO's server.
     rles = [rle for result in results for rle in result.rles or ()]
     rows = zip(images.tolist(), (labels + 1).tolist(), scores.tolist(), rles, strict=True)
     return truth.load_res([dict(image_id=i, category_id=c, score=s, segmentation=rle) for i, c, s, rle in rows])
-
-
-def _as_xywh(boxes: Any) -> np.ndarray:
-    boxes = np.array(boxes, np.float64)
-    boxes[:, 2:] -= boxes[:, :2]
-    return boxes
 
 
 def _mean(values: np.ndarray) -> float | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, broadcast
+from mmengine.dist import all_reduce, broadcast, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
@@ -15,7 +15,7 @@ from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine.loop import diverged
 from swin_dense.errors import UserError, logger
 from swin_dense.files import write_atomically
-from swin_dense.weights.read import FORMAT_VERSION
+from swin_dense.weights.read import FORMAT_VERSION, read_checkpoint
 
 LAST, BEST = 'last.pth', 'best.pth'
 
@@ -105,6 +105,24 @@ class RunStateHook(Hook):
         if 0 < self.patience <= waited and runner.iter < runner.max_iters:
             logger.info(f'Stopping early: {waited} evaluations in a row brought no improvement.')
             runner.train_loop.stop_training = True
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
+        checkpoint['meta'] |= _threshold_at(runner, checkpoint['meta']['step'])
+
+    def after_train(self, runner: Any) -> None:
+        """last.pth was written before its weights were validated. It gains their threshold, and nothing else."""
+        path = Path(runner.work_dir, LAST)
+        if is_main_process() and (known := _threshold_at(runner, runner.iter)) and path.exists():
+            last = read_checkpoint(path)
+            if last.meta['step'] == runner.iter and last.meta | known != last.meta:
+                save(last.content | {'meta': last.meta | known}, path)
+
+
+def _threshold_at(runner: Any, step: int) -> dict[str, float]:
+    """Scores drift as a model learns, so a threshold is stored only with the weights that it was measured for."""
+    if 'score_threshold' in runner.metrics and runner.history.evaluations[-1]['step'] == step:
+        return {'score_threshold': runner.metrics['score_threshold']}
+    return {}
 
 
 def _check_watched_metrics(runner: Any) -> None:

@@ -26,6 +26,7 @@ from swin_dense.report.scores import in_words, table
 
 Metrics = dict[str, float | None]
 
+AT_THRESHOLD = ('score_threshold', 'precision', 'recall', 'F1')
 _WORST_IMAGES = 6
 # The first of these that an evaluator gives are the ones to quote. Their mean picks the best checkpoint.
 _HEADLINES = (('bbox_mAP', 'segm_mAP'), ('mIoU',), ('mDice',), ('mFscore',), ('mAP',), ('PQ',))
@@ -58,7 +59,8 @@ def plain_metrics(metrics: Mapping[str, Any], ours: Metric) -> Metrics:
         if value is None or isinstance(value, Real):
             absent = value is None or math.isnan(value) or (name.startswith('coco/') and value == -1)
             plain[name.removeprefix('coco/')] = None if absent else value  # type: ignore[assignment]
-    return plain
+    # These have one name whatever the evaluator is, and whatever prefix it has.
+    return plain | {name: value for name, value in ours.scores.metrics.items() if name in AT_THRESHOLD}
 
 
 def headline(metrics: Metrics, ours: Metric) -> Metrics:

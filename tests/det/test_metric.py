@@ -96,7 +96,7 @@ def test_perfect_predictions_of_a_subset_score_one_and_none_score_zero(tiny):
     metrics = scorer.score(samples, [perfect(sample) for sample in samples]).metrics
     assert metrics['bbox_mAP'] == metrics['segm_mAP'] == pytest.approx(1)
     empty = scorer.score(samples, [perfect(sample).above(2) for sample in samples]).metrics
-    assert empty == {name: None if value is None else 0 for name, value in metrics.items()}
+    assert empty == {name: None if value is None else 0 for name, value in metrics.items()} | {'score_threshold': 0.3}
 
 
 def test_each_class_gets_its_own_score():
