@@ -10,8 +10,9 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 # A module may import from its own entry and from those before it. docs/architecture.md has the same order.
 ORDER = """
-    __version__ errors files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
-    inference.result apis.tiling inference.export fast.layers backbone fast.twins fast.det fast.seg
+    __version__ errors wording files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
+    inference.result apis.tiling inference.threads inference.video inference.jobs inference.inputs inference.base
+    inference.export fast.layers backbone fast.twins fast.det fast.seg
     config engine det seg apis.build inference apis
     benchmark cli __main__
 """.split()  # noqa: SIM905

@@ -22,17 +22,21 @@ def load(
     config: str | PathLike[str] | None = None,
     device: 'str | torch.device | None' = None,
     cfg_options: Mapping[str, Any] | None = None,
+    precision: str | None = None,
 ) -> 'Model | OnnxModel':
     """Load a path, a URL, hf://owner/repo, a model zoo name, or the path of an exported .onnx file.
 
     `config` is needed only for a file that swin_dense did not write. `cfg_options` maps dotted keys to new values.
+    `precision` is 'fp32' (the default), 'bf16' or 'fp16'.
     """
     if not str(checkpoint).lower().endswith('.onnx'):
         from swin_dense.inference.model import load_checkpoint
 
-        return load_checkpoint(checkpoint, config, device, cfg_options)
+        return load_checkpoint(checkpoint, config, device, cfg_options, precision)
     if config is not None or cfg_options:
         raise UserError(f'The settings of {checkpoint} are fixed. Give --config and --cfg-options to export instead.')
+    if precision not in (None, 'fp32'):
+        raise UserError(f'{checkpoint} runs in the precision that it was exported in. Leave --precision out.')
     from swin_dense.inference.export.runtime import OnnxModel
 
     return OnnxModel(Path(checkpoint).expanduser(), str(device or 'cpu'))

@@ -22,7 +22,7 @@ from swin_dense.errors import Stopped
 from swin_dense.files import OutputFolder, WriteError
 from swin_dense.inference.jobs import FRAMES, GEOTIFF, IMAGES, LABELS, OVERLAY, RESULTS, VIDEO, Job, earlier_predictions
 from swin_dense.inference.result import JPEG_QUALITY, Result
-from swin_dense.inference.video import VideoReader, write_video
+from swin_dense.inference.video import VideoReader, writing_video
 from swin_dense.report.tags import colour
 
 _LONGEST_JPEG_SIDE = 65500
@@ -120,18 +120,19 @@ class Predictor:
         def pictures() -> Iterator[np.ndarray]:
             try:
                 for index, frame in enumerate(tqdm(video, job.source.name, unit='frame', disable=None, leave=False)):
-                    result = self._predict(frame)
+                    result = self._predict(frame.pixels)
                     picture = result.draw(self.score_threshold)
                     record = {'file_name': str(job.source), 'frame': index, 'overlay': job.name + VIDEO}
                     self._finish(result, record, f'{job.name}{FRAMES}/{index:06d}{LABELS}')
-                    yield picture
+                    yield picture, frame.seconds
             except (Stopped, KeyboardInterrupt, *_INPUT_ERRORS) as error:
                 cut_short.append(error)  # The frames so far still make a video.
 
         frames = pictures()
         if (first := next(frames, None)) is not None:
-            with self.out.write(job.name + VIDEO) as file:
-                write_video(file, chain([first], frames), video.fps)
+            with self.out.write(job.name + VIDEO) as file, writing_video(file, job.source) as add:
+                for picture, seconds in chain([first], frames):
+                    add(picture, seconds)
         if cut_short:
             raise cut_short[0]
         if video.problem:

@@ -1,4 +1,4 @@
-"""Prediction on a large image, one overlapping tile at a time.
+"""Prediction on a large image, in overlapping tiles.
 
 An object on a seam is seen in pieces. Two pieces are one object when they agree in the strip that both tiles see.
 Judging by that strip alone joins objects of any size, and keeps neighbours apart. A detector outlines a whole object
@@ -6,9 +6,11 @@ better than its pieces, so an object that no tile saw whole gets a further tile,
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +26,7 @@ _EDGE = 0.02  # a box that ends within this share of the tile from a seam is tak
 _WORTH_A_TILE = 0.2  # the score from which a cut object gets a further tile
 _LARGEST_TILE = 2  # how far a further tile may grow to hold its object, as a multiple of the tile size
 
-Model = Callable[[np.ndarray], Result]
+Predict = Callable[[Iterable[np.ndarray]], Iterator[Result]]  # which may take its images in batches
 
 
 @dataclass(eq=False)
@@ -59,19 +61,27 @@ def check_tiling(size: int, overlap: float) -> None:
         raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap}.')
 
 
-def predict_tiled(model: Model, image: Source, size: int, overlap: float = 0.25) -> Result:
-    """Run `model` on square tiles of an image that share at least `overlap` of their side, and join the results."""
+def predict_tiled(model: Any, image: Source, size: int, overlap: float = 0.25) -> Result:
+    """`model(image, tile=size)`, also for a plain function from an RGB array to a `Result`."""
     check_tiling(size, overlap)
-    reader, model = getattr(model, 'reader', Reader()), getattr(model, 'whole', model)
-    image = reader.read(image)
+    if hasattr(model, 'stream'):
+        return model(image, tile=size, tile_overlap=overlap)
+    image = Reader().read(image)
+    return replace(join_tiles(partial(map, model), image, size, overlap), image=image)
+
+
+def join_tiles(predict: Predict, image: np.ndarray, size: int, overlap: float) -> Result:
+    """Predict square tiles of an image that share at least `overlap` of their side, and join the results."""
     height, width = image.shape[:2]
     if max(height, width) <= size:
-        return model(image)
+        return next(predict([image]))
     label_map = None
-    tiles = []
-    for (y, own_y), (x, own_x) in product(_spans(height, size, overlap), _spans(width, size, overlap)):
-        result = model(image[y : y + size, x : x + size].copy())
+    tiles, capped = [], False
+    places = list(product(_spans(height, size, overlap), _spans(width, size, overlap)))
+    results = predict(image[y : y + size, x : x + size].copy() for (y, _), (x, _) in places)
+    for ((y, own_y), (x, own_x)), result in zip(places, results, strict=True):
         if result.label_map is None:
+            capped |= result.capped
             tiles.append(_make_tile(result, np.array([x, y, min(x + size, width), min(y + size, height)]), image))
             continue
         if label_map is None:
@@ -79,17 +89,17 @@ def predict_tiled(model: Model, image: Source, size: int, overlap: float = 0.25)
         inside = slice(own_y.start - y, own_y.stop - y), slice(own_x.start - x, own_x.stop - x)
         label_map[own_y, own_x] = result.label_map[inside]
     if label_map is not None:
-        return Result(class_names=result.class_names, image=reader.show(image), label_map=label_map)
+        return Result(class_names=result.class_names, label_map=label_map)
 
-    tiles += _further_tiles(model, image, size, tiles)
+    tiles += _further_tiles(predict, image, size, tiles)
     objects = sorted(_objects(tiles), key=_score, reverse=True)
     return Result(
         class_names=result.class_names,
-        image=reader.show(image),
         boxes=np.array([_hull(pieces) for pieces in objects], np.float32).reshape(-1, 4),
         scores=np.array([_score(pieces) for pieces in objects], np.float32),
         labels=np.array([pieces[0].label for pieces in objects], np.int64),
         rles=None if result.rles is None else [_join_masks(pieces, height, width) for pieces in objects],
+        capped=capped,
     )
 
 
@@ -101,31 +111,37 @@ def _spans(length: int, size: int, overlap: float) -> list[tuple[int, slice]]:
     return [(start, slice(*own)) for start, own in zip(starts, pairwise(borders), strict=True)]
 
 
-def _make_tile(result: Result, window: np.ndarray, image: np.ndarray) -> _Tile:
+def _clear(window: np.ndarray, image: np.ndarray) -> np.ndarray:
     margin = _EDGE * (window[2:] - window[:2]).max()
     is_seam = window != [0, 0, image.shape[1], image.shape[0]]
-    tile = _Tile(window, window + np.where(is_seam, margin, -np.inf) * [1, 1, -1, -1], [])
+    return window + np.where(is_seam, margin, -np.inf) * [1, 1, -1, -1]
+
+
+def _make_tile(result: Result, window: np.ndarray, image: np.ndarray) -> _Tile:
+    tile = _Tile(window, _clear(window, image), [])
     for index, box in enumerate(result.boxes + np.tile(window[:2], 2)):
         rle = None if result.rles is None else result.rles[index]
         tile.pieces.append(_Piece(tile, box, float(result.scores[index]), int(result.labels[index]), rle))
     return tile
 
 
-def _further_tiles(model: Model, image: np.ndarray, size: int, grid: list[_Tile]) -> list[_Tile]:
+def _further_tiles(predict: Predict, image: np.ndarray, size: int, grid: list[_Tile]) -> list[_Tile]:
     """Look again at the objects that were seen only in pieces, the surest first, with at most as many tiles again."""
-    tiles: list[_Tile] = []
+    windows: list[np.ndarray] = []
+    clear: list[np.ndarray] = []
     limits = np.array(image.shape[1::-1])
     for pieces in sorted(_objects(grid), key=_score, reverse=True):
-        if _score(pieces) < _WORTH_A_TILE or len(tiles) == len(grid):
+        if _score(pieces) < _WORTH_A_TILE or len(windows) == len(grid):
             break
         hull = _hull(pieces)
         side = max(size, round(1.2 * (hull[2:] - hull[:2]).max()))
-        if side > _LARGEST_TILE * size or any(_within(hull, tile.clear) for tile in [pieces[0].tile, *tiles]):
+        if side > _LARGEST_TILE * size or any(_within(hull, view) for view in [pieces[0].tile.clear, *clear]):
             continue
         corner = np.clip((hull[:2] + hull[2:] - side) // 2, 0, np.maximum(limits - side, 0)).astype(int)
-        left, top, right, bottom = window = np.concatenate([corner, np.minimum(corner + side, limits)])
-        tiles.append(_make_tile(model(image[top:bottom, left:right].copy()), window, image))
-    return tiles
+        windows.append(np.concatenate([corner, np.minimum(corner + side, limits)]))
+        clear.append(_clear(windows[-1], image))
+    results = predict(image[top:bottom, left:right].copy() for left, top, right, bottom in windows)
+    return [_make_tile(result, window, image) for result, window in zip(results, windows, strict=True)]
 
 
 def _objects(tiles: list[_Tile]) -> Iterator[list[_Piece]]:

@@ -31,6 +31,9 @@ class Task(Protocol):
     def fit_weights(self, config: Config, weights: Mapping[str, Any]) -> None:
         """Switch off the parts of the model that `fit_training_data` switched off for these weights."""
 
+    def detection_cap(self, config: Config) -> int | None:
+        """The most objects that the model gives for an image, where the config says."""
+
     def to_result(self, prediction: Any, class_names: Sequence[str]) -> Result: ...
 
     def export_graph(self, model: nn.Module) -> Graph:

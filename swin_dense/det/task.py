@@ -94,6 +94,11 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
             drop_branch(config.model, branch)
 
 
+def detection_cap(config: Config) -> int | None:
+    last, key = _last_stage(detector(config.model), traits(config.model))
+    return last.get(key) if last.get(key, 0) > 0 else None
+
+
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     found = prediction.pred_instances
     rles = found.get('masks')
@@ -117,11 +122,16 @@ def _count(head: Section) -> int | None:
     return head.get('num_classes')
 
 
+def _last_stage(model: Any, family: Trait) -> tuple[Section, str]:
+    """The section and the key that cap the detections."""
+    test = model.get('test_cfg') or {}
+    return test.get('rcnn') or test.get('rpn') or test, 'max_per_image' if Trait.STUFF in family else 'max_per_img'
+
+
 def _fit_detections(model: Any, cap: int | None, count: int, family: Trait) -> None:
     if cap and not model.get('test_cfg'):
         model.test_cfg = {}
-    test, key = model.get('test_cfg') or {}, 'max_per_image' if Trait.STUFF in family else 'max_per_img'
-    last = test.get('rcnn') or test.get('rpn') or test
+    test, (last, key) = model.get('test_cfg') or {}, _last_stage(model, family)
     if cap:
         last[key] = cap
         # A crowded image needs several candidates for each object to survive the earlier cuts.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swin_dense.data.images import IMAGE_SUFFIXES, list_files
 from swin_dense.errors import UserError
-from swin_dense.inference.video import VIDEO_SUFFIXES
+from swin_dense.inference.video import VIDEO_SUFFIXES, is_video
 
 # Endings of their own keep outputs from meeting a photograph or a label map that already lies in the output folder.
 OVERLAY, VIDEO, LABELS, GEOTIFF = _ENDINGS = ('.overlay.jpg', '.overlay.mp4', '.labels.png', '.labels.tif')
@@ -24,14 +24,14 @@ class Job:
 
     @property
     def is_video(self) -> bool:
-        return self.source.suffix.lower() in VIDEO_SUFFIXES
+        return is_video(self.source)
 
 
 def plan_jobs(inputs: Sequence[Path], out: Path, say: Callable[[str], object] = print) -> list[Job]:
     """List each input file once, with an output name that is neither another's nor that of any input."""
     found: dict[str, tuple[Path, str]] = {}
     for given in inputs:
-        for source, name in _expand(given, say):
+        for source, name in expand(given, say):
             found.setdefault(os.path.realpath(source), (source, name))
     for record in (out / RESULTS, out / IMAGES):
         if os.path.realpath(record) in found:
@@ -53,7 +53,8 @@ def plan_jobs(inputs: Sequence[Path], out: Path, say: Callable[[str], object] = 
     return jobs
 
 
-def _expand(given: Path, say: Callable[[str], object]) -> list[tuple[Path, str]]:
+def expand(given: Path, say: Callable[[str], object]) -> list[tuple[Path, str]]:
+    """A file, or the images and videos in a folder, each with its name from there on, less the suffix."""
     if not given.exists():
         raise UserError(f'There is no file or folder {given}. Check the path.')
     if not given.is_dir():

@@ -1,5 +1,6 @@
 """What a model found in one image."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -15,6 +16,8 @@ from swin_dense.report.draw import draw_instances, draw_label_map
 from swin_dense.rle import Rle, decode_crop
 
 JPEG_QUALITY = 92
+SCORE_THRESHOLD = 0.3  # for a model that has none of its own
+_NOTEBOOK_SIDE = 960
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -28,6 +31,18 @@ class Result:
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # positions in class_names
     rles: list[Rle] | None = None  # one COCO run-length mask per object; None without a mask head
     label_map: np.ndarray | None = None  # (H, W) positions in class_names
+    source: Any = None  # the path of the image or video; None for an image from memory
+    frame: int | None = None  # in a video, from 0
+    seconds: float | None = None  # from the video's first frame
+    score_threshold: float = SCORE_THRESHOLD  # the lowest score that is drawn
+    capped: bool = False  # whether the cap on detections may have cost objects above that score
+
+    def __len__(self) -> int:
+        """The number of objects."""
+        return len(self.boxes)
+
+    def __bool__(self) -> bool:
+        return len(self) > 0 or self.label_map is not None
 
     @property
     def masks(self) -> np.ndarray | None:
@@ -40,13 +55,17 @@ class Result:
             mask[y : y + crop.shape[0], x : x + crop.shape[1]] = crop
         return masks
 
-    def above(self, threshold: float) -> 'Result':
-        """The same result with only the objects that score at least `threshold`."""
-        keep = np.flatnonzero(self.scores >= threshold)
+    def above(self, threshold: float | None = None) -> 'Result':
+        """The same result with only the objects that score at least `threshold`, by default `score_threshold`."""
+        threshold = self.score_threshold if threshold is None else threshold
+        return replace(self.take(np.flatnonzero(self.scores >= threshold)), score_threshold=threshold)
+
+    def take(self, keep: np.ndarray) -> 'Result':
+        """The same result with only the objects at the positions `keep`."""
         rles = None if self.rles is None else [self.rles[index] for index in keep]
         return replace(self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep], rles=rles)
 
-    def draw(self, score_threshold: float = 0.3) -> np.ndarray:
+    def draw(self, score_threshold: float | None = None) -> np.ndarray:
         """The result painted over a copy of the image, as an RGB array."""
         if self.image is None:
             raise UserError('This result has no image to draw on. Set result.image to an RGB array first.')
@@ -55,7 +74,7 @@ class Result:
         shown = self.above(score_threshold)
         return draw_instances(self.image, shown.boxes, shown.labels, self.class_names, shown.scores, shown.rles)
 
-    def save(self, path: str | PathLike[str], score_threshold: float = 0.3) -> None:
+    def save(self, path: str | PathLike[str], score_threshold: float | None = None) -> None:
         """Write the picture that `draw` makes, in the format that the suffix names."""
         save_picture(Path(path), self.draw(score_threshold))
 
@@ -72,6 +91,15 @@ class Result:
             }
             entries.append(entry if self.rles is None else entry | {'segmentation': self.rles[index]})
         return entries
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows. Without an image, it falls back on the text."""
+        if self.image is None:
+            return None
+        picture, file = Image.fromarray(self.draw()), io.BytesIO()
+        picture.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
+        picture.save(file, 'PNG', compress_level=3)
+        return file.getvalue()
 
     def __repr__(self) -> str:
         if self.label_map is not None:

@@ -72,6 +72,10 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
         config.model.pop('auxiliary_head', None)  # It only helps training, so files are often published without it.
 
 
+def detection_cap(config: Config) -> int | None:
+    return None
+
+
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     labels = prediction.pred_sem_seg.data[0].cpu().numpy()
     return Result(class_names=class_names, label_map=labels.astype(np.uint8 if len(class_names) <= 255 else np.uint16))

@@ -6,20 +6,22 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from swin_dense.data.bands import Reader
+from swin_dense.inference.base import BaseModel
 from swin_dense.inference.result import Result
 
 
 @dataclass
-class ColourModel:
+class ColourModel(BaseModel):
     task: str = 'instances'
     class_names = ('red', 'green', 'blue')
     category_ids = (7, 3, 20)
-    reader = Reader()
 
-    def __call__(self, image):
+    def infer(self, images):
+        return list(map(self.find, images))
+
+    def find(self, image):
         if self.task == 'semantic':
-            return Result(class_names=self.class_names, image=image, label_map=image.argmax(axis=2))
+            return Result(class_names=self.class_names, label_map=image.argmax(axis=2))
         boxes, labels, rles = [], [], []
         for label in range(3):
             count, patches, stats, _ = cv2.connectedComponentsWithStats((image[..., label] > 127).view(np.uint8))
@@ -31,7 +33,6 @@ class ColourModel:
                 rles.append(rle | {'counts': rle['counts'].decode()})
         return Result(
             class_names=self.class_names,
-            image=image,
             boxes=np.array(boxes, np.float32).reshape(-1, 4),
             scores=np.array([0.9, 0.6, 0.2], np.float32)[labels],
             labels=np.array(labels, np.int64),

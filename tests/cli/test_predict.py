@@ -239,7 +239,7 @@ def test_a_turned_video_of_odd_size_is_read_as_opencv_shows_it(predict):
     assert predict('semantic a.mov --out out') == 0
     shown = cv2.VideoCapture('a.mov').read()[1][..., ::-1]
     assert np.array_equal(Image.open('out/a.frames/000000.labels.png'), shown.argmax(axis=2))
-    assert cv2.VideoCapture('out/a.overlay.mp4').read()[1].shape == (160, 96, 3)
+    assert cv2.VideoCapture('out/a.overlay.mp4').read()[1].shape == (159, 95, 3)
 
 
 @pytest.mark.parametrize('turn', [1, 6])

@@ -1,15 +1,16 @@
 """An exported file as a function from images to results, on ONNX Runtime alone."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
-from swin_dense.apis.tiling import predict_tiled
 from swin_dense.compat.many_bands import resize
 from swin_dense.errors import UserError
+from swin_dense.inference.base import BaseModel
 from swin_dense.inference.export.decode import label_map
 from swin_dense.inference.export.description import explain_missing_extra, read_description
 from swin_dense.inference.result import Result
@@ -46,9 +47,7 @@ def _providers(device: str) -> list[Any]:
     return [('CUDAExecutionProvider', {'device_id': index or '0'}), 'CPUExecutionProvider']
 
 
-class OnnxModel:
-    """Call it with a path, a PIL image or an RGB array for a `Result`, or with a list of them for a list."""
-
+class OnnxModel(BaseModel):
     def __init__(self, path: Path, device: str = 'cpu', threads: int | None = None) -> None:
         if not path.is_file():
             raise UserError(f'There is no file {path}. Write one with `swin-dense export`.')
@@ -64,17 +63,15 @@ class OnnxModel:
         self.task, self.class_names, self.category_ids = about.task, about.class_names, about.category_ids
         self.reader, self.tile = about.reader, about.tile
 
-    def __call__(self, source: Any) -> Any:
-        if isinstance(source, list | tuple):
-            return list(map(self, source))
-        return predict_tiled(self, source, self.tile) if self.tile else self.whole(source)
+    def infer(self, images: Sequence[np.ndarray]) -> list[Result]:
+        return list(map(self._infer_one, images))
 
-    def whole(self, source: Any) -> Result:
-        image, about = self.reader.read(source), self.description
+    def _infer_one(self, image: np.ndarray) -> Result:
+        about = self.description
         height, width = size = image.shape[:2]
         fed = about.resize.size(height, width) if about.resize else size
         images = resize(self.reader.scale(image), fed[::-1], interpolation=cv2.INTER_LINEAR)[None]
-        result = Result(class_names=self.class_names, image=self.reader.show(image))
+        result = Result(class_names=self.class_names)
         if self.task == 'semantic':
             result.label_map = label_map(self.session(images=images)['logits'][0], fed, size, about.align_corners)
             return result

@@ -1,0 +1,36 @@
+"""Work that goes on beside the model. Each thread ends with the loop that started it, and nothing piles up."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import repeat, takewhile
+from typing import TypeVar
+
+Item, Made = TypeVar('Item'), TypeVar('Made')
+THREAD_NAME = 'swin_dense'
+
+
+def mapped(
+    function: Callable[[Item], Made], items: Iterable[Item], threads: int, ahead: Callable[[Made], int]
+) -> Generator[Made, None, None]:
+    """`map` on other threads. From the latest result, `ahead` says how many more may be under way or waiting."""
+    pool, pending, limit = ThreadPoolExecutor(threads, THREAD_NAME), deque[Future[Made]](), 1
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            while len(pending) > limit:
+                made = pending.popleft().result()
+                limit = ahead(made)
+                yield made
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def prefetched(items: Generator[Item, None, None], ahead: Callable[[Item], int]) -> Generator[Item, None, None]:
+    """Run a generator, which never yields None, on another thread."""
+    steps = mapped(lambda _: next(items, None), repeat(0), 1, lambda item: 0 if item is None else ahead(item))
+    with closing(items), closing(steps):
+        yield from takewhile(lambda item: item is not None, steps)  # type: ignore[misc]
