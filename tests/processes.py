@@ -4,8 +4,8 @@ import multiprocessing
 
 import torch
 
-_CONTEXT = multiprocessing.get_context('forkserver')
-_CONTEXT.set_forkserver_preload(['swin_dense.apis.train', 'swin_dense.det.task', 'swin_dense.seg.task'])
+CONTEXT = multiprocessing.get_context('forkserver')
+CONTEXT.set_forkserver_preload(['swin_dense.apis.train', 'swin_dense.det.task', 'swin_dense.seg.task'])
 _PROGRAM = """
 import multiprocessing, os, sys, torch
 from swin_dense.cli.main import main
@@ -19,7 +19,7 @@ sys.exit(main(arguments))
 
 def start(*arguments, **environment):
     names = {'arguments': list(map(str, arguments)), 'environment': {k: str(v) for k, v in environment.items()}}
-    process = _CONTEXT.Process(target=exec, args=(_PROGRAM, names))
+    process = CONTEXT.Process(target=exec, args=(_PROGRAM, names))
     process.start()
     return process
 

@@ -14,7 +14,8 @@ from mmengine.runner import checkpoint as mmengine_checkpoints
 from torch import nn
 from torch.utils.data import DataLoader
 
-from swin_dense.compat.failures import explain_model_failures
+from swin_dense.compat.accelerators import repair_data_elements, spare_the_host
+from swin_dense.compat.failures import blaming, explain_model_failures
 from swin_dense.compat.precision import predict_in_float32
 from swin_dense.config.bands import follow_checkpoint
 from swin_dense.config.data import PARTS, fit_channel_order, metrics_of
@@ -30,6 +31,8 @@ from swin_dense.fast.twins import set_output_forms, with_twins
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, read_checkpoint
 from swin_dense.weights.sources import Source
+
+repair_data_elements()
 
 _CATALOGUES = {
     'torchvision': mmengine_checkpoints.get_torchvision_models,
@@ -77,16 +80,9 @@ def reading_safely() -> Iterator[None]:
 def building(config: Config, part: str) -> Iterator[None]:
     """Look types up in the config's own library, and blame a wrong name or argument on the config."""
     task_of(config)
-    with DefaultScope.overwrite_default_scope(config.default_scope), reading_safely():
-        try:
-            with explain_model_failures():
-                yield
-        except UserError:
-            raise
-        except (TypeError, KeyError, AssertionError, ValueError, ImportError) as error:
-            raise UserError(
-                f'Cannot build the {part} from the config: {str(error).split(" More details")[0]}'
-            ) from error
+    scope = DefaultScope.overwrite_default_scope(config.default_scope)
+    with scope, reading_safely(), blaming(f'the {part} from the config'), explain_model_failures():
+        yield
 
 
 def build_model(config: Config, synchronised: bool = False, full_outputs: bool = False) -> Any:
@@ -103,6 +99,7 @@ def build_model(config: Config, synchronised: bool = False, full_outputs: bool =
         model = MODELS.build(settings)
     set_output_forms(model, full_outputs)
     predict_in_float32(model)
+    spare_the_host(model)
     return model if synchronised else revert_sync_batchnorm(model)
 
 

@@ -12,10 +12,8 @@ from mmengine.dist import all_gather_object
 from mmengine.optim import build_optim_wrapper
 
 from swin_dense.apis.build import build_loaders, building
-from swin_dense.engine.devices import GUARDED
 from swin_dense.engine.loading import stop_workers
 from swin_dense.engine.loop import plain_worker_errors
-from swin_dense.engine.optimiser import GuardedOptimWrapper
 from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.engine.runner import Job
 from swin_dense.errors import logger
@@ -32,11 +30,8 @@ def steps_in(minutes: float, config: Config, job: Job, accumulation: int) -> tup
     weights = {key: value.to('cpu', copy=True) for key, value in model.state_dict().items()}
     (loader,) = build_loaders(config, {'train': job.loaders['train'].dataset._dataset}, device).values()  # type: ignore[attr-defined]
     loader.batch_sampler.steps = range(_TIMED_STEPS + 1)  # type: ignore[union-attr]
-    settings = {key: value for key, value in optimiser_settings(config).items() if key != 'dtype'}
-    if settings.get('type') in GUARDED:
-        settings.update(type=GuardedOptimWrapper, precision=job.precision)
     with building(config, 'optim_wrapper'):
-        wrapper = build_optim_wrapper(model, settings)
+        wrapper = build_optim_wrapper(model, optimiser_settings(config, job.precision))
     for group in wrapper.param_groups:
         group['lr'] *= 1e-3  # as in warm-up
 

@@ -41,7 +41,7 @@ from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
-from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group
+from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, free_memory, process_group
 from swin_dense.engine.log import log_file, logging_to
 from swin_dense.engine.report import write_json
 from swin_dense.engine.resume import check_resumable, warn_if_inexact
@@ -140,7 +140,7 @@ def _choose(
         raise UserError('Name your images and labels with --data DIR, or a config.')
     spec = read_folder(options.data, **options.data_options)
     spec.raise_on_errors()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == 'cuda' else None
+    free = free_memory(device)
     recipe, reasons = choose_recipe(spec, Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1))
     stated = {'Length': options.minutes or options.iters or options.epochs, 'Batch': options.batch_size}
     reasons = [reason for reason in reasons if not stated.get(reason.partition(':')[0])]

@@ -23,7 +23,6 @@ from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.loading import Samples
-from swin_dense.engine.optimiser import GuardedOptimWrapper
 from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.inference.result import Result
 
@@ -136,8 +135,7 @@ def _training(side: str, name: str, weights: Path, settings: Settings) -> Work:
         return batch
 
     if side == OURS:
-        guarded = {'type': GuardedOptimWrapper, 'precision': settings.precision}
-        optimiser = build_optim_wrapper(model, optimiser_settings(config) | guarded)
+        optimiser = build_optim_wrapper(model, optimiser_settings(config, settings.precision))
         optimiser.saves_memory = settings.device == 'cpu'
     else:
         optimiser = build_optim_wrapper(model, stock_optimiser(config, settings.precision))

@@ -14,6 +14,18 @@ _PACKAGES = {
     'instaboostfast': 'instaboostfast',
     'mmpretrain': 'mmpretrain',
 }
+_MISTAKES = (TypeError, ValueError, KeyError, AssertionError, ImportError)
+
+
+@contextmanager
+def blaming(part: str, *more: type[Exception]) -> Iterator[None]:
+    """Blame a wrong name or argument on the `part` of the config that is being built."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _MISTAKES + more as error:
+        raise UserError(f'Cannot build {part}: {str(error).split(" More details")[0]}') from error
 
 
 @contextmanager

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, broadcast, is_main_process
+from mmengine.dist import broadcast, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from swin_dense import __version__
 from swin_dense.config.tree import as_plain, sections
+from swin_dense.engine.devices import largest_of_all
 from swin_dense.engine.loop import diverged
 from swin_dense.errors import UserError, logger
 from swin_dense.files import write_atomically
@@ -78,17 +79,18 @@ class RunStateHook(Hook):
 
     def after_step(self, runner: Any) -> None:
         # The processes must agree, and their clocks need not.
-        late = torch.tensor(int(time.monotonic() - self.saved_at >= self.seconds))
-        all_reduce(late, 'max')
-        loop = runner.train_loop
-        if loop.can_save and (loop.validation_due or (late and not getattr(runner.optim_wrapper, 'failures', 0))):
+        loop, late = runner.train_loop, largest_of_all(time.monotonic() - self.saved_at >= self.seconds)
+        if late:
+            loop.catch_up()
+        if loop.can_save and (loop.validation_due or (late and not loop.failures)):
             self.before_stop(runner)
 
     def before_stop(self, runner: Any) -> None:
         if self.saved == (state := (runner.iter, runner.train_loop.validation_due)):
             return
+        runner.train_loop.catch_up()
         weights = [tensor for tensor in runner.model.state_dict().values() if tensor.is_floating_point()]
-        if getattr(runner.optim_wrapper, 'failures', 0) > 1 or not torch.nn.utils.get_total_norm(weights).isfinite():
+        if runner.train_loop.failures > 1 or not torch.nn.utils.get_total_norm(weights).isfinite():
             raise diverged(runner.iter)
         runner.save_checkpoint(runner.work_dir, LAST, meta={'iter': runner.iter}, validation_due=state[1])
         self.saved_at, self.saved = time.monotonic(), state

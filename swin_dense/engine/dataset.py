@@ -19,10 +19,17 @@ from swin_dense.report.tags import colour
 repair_mmcv_geometry()
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, device: torch.device | None = None) -> None:
+    """Naming the `device` spares the others, for each of which PyTorch would walk the stack to note who asked."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if device is None:
+        torch.manual_seed(seed)
+        return
+    torch.default_generator.manual_seed(seed)
+    if device.type != 'cpu':
+        module = torch.get_device_module(device)
+        (getattr(module, 'manual_seed_all', None) or module.manual_seed)(seed)
 
 
 class FolderDataset(BaseDataset):

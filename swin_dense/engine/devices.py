@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import all_reduce
 from torch import distributed
 
 from swin_dense.errors import UserError
+from swin_dense.ops.tf32 import true_float32
 
 GUARDED = (None, 'OptimWrapper', 'AmpOptimWrapper')  # the wrappers whose place ours takes
 _PRECISIONS = {'fp32': torch.float32, 'bf16': torch.bfloat16, 'fp16': torch.float16}
@@ -17,24 +20,39 @@ _LESS_MEMORY = (
     'These help: --cfg-options model.backbone.with_cp=True (recomputes activations), --cfg-options '
     'train_dataloader.batch_size=1 (keeps the total batch by accumulation), --precision bf16, or a _lite config.'
 )
+# For flags that only the hosts need. Sent through NCCL, each would make them wait for the GPUs.
+_host_groups: list[Any] = []
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     try:
-        device = torch.device(name or ('cuda' if torch.cuda.is_available() else 'cpu'))
-        if device.type == 'cuda' and device.index is None:
-            device = torch.device('cuda', int(os.environ.get('LOCAL_RANK', 0)))
+        device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or 'cpu')
+        if device.type != 'cpu' and device.index is None:
+            device = torch.device(device.type, int(os.environ.get('LOCAL_RANK', 0)))
         torch.empty(1, device=device)
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f'Cannot use the device {name}: {str(error).splitlines()[0]} Try --device cpu.') from error
     return device
+
+
+def free_memory(device: torch.device) -> int | None:
+    """An accelerator's, in bytes, if it tells."""
+    if device.type == 'mps':
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    ask = getattr(torch.get_device_module(device), 'mem_get_info', None)
+    return ask(device)[0] if ask else None
+
+
+def can_pin(device: torch.device) -> bool:
+    """Whether loaders can pin memory for it. Those are the devices with streams to copy on."""
+    return device.type not in ('cpu', 'mps') and hasattr(torch.get_device_module(device), 'Stream')
 
 
 @contextmanager
 def process_group(device: torch.device, config: Config) -> Iterator[None]:
     """Join the other processes, if there are any. mmengine would do so on GPUs only."""
-    if device.type == 'cuda':
-        torch.cuda.set_device(device)
+    if select := getattr(torch.get_device_module(device), 'set_device', None):
+        select(device)
     several = int(os.environ.get('WORLD_SIZE', 1)) > 1 or distributed.is_initialized()
     if config.get('launcher') == ('none' if several else 'pytorch') and (several or 'RANK' not in os.environ):
         raise UserError(
@@ -49,15 +67,30 @@ def process_group(device: torch.device, config: Config) -> Iterator[None]:
     # The others wait while the first process scores and saves.
     settings['timeout'] = timedelta(seconds=settings.get('timeout', 3600))
     distributed.init_process_group(**settings)
-    yield
+    if settings['backend'] == 'nccl':
+        with suppress(RuntimeError):  # Gloo needs a network interface that it can find by the host's name.
+            _host_groups.append(distributed.new_group(backend='gloo', timeout=settings['timeout']))
+    try:
+        yield
+    finally:
+        _host_groups.clear()
     distributed.barrier()
     distributed.destroy_process_group()
+
+
+def largest_of_all(number: int) -> int:
+    """The largest of all the processes' numbers. Each of them must ask."""
+    if not distributed.is_initialized():
+        return int(number)
+    shared = torch.tensor(int(number))
+    all_reduce(shared, 'max', *_host_groups)
+    return int(shared)
 
 
 def choose_precision(config: Config, device: torch.device, asked: str | None) -> str:
     """The precision of training. What was `asked` for is written into `optim_wrapper`, in mmengine's words.
 
-    Where nothing says, it is bf16 on GPUs that compute in it natively.
+    Where nothing says, it is bf16 on accelerators that compute in it natively.
     """
     wrapper, name = config.optim_wrapper, asked or config.get('precision')
     kind = wrapper.get('type')
@@ -69,7 +102,8 @@ def choose_precision(config: Config, device: torch.device, asked: str | None) ->
         wrapper.update(type='AmpOptimWrapper', dtype=str(_PRECISIONS[name]).removeprefix('torch.'))
         return name
     if kind is None:
-        return 'bf16' if device.type == 'cuda' and torch.cuda.is_bf16_supported(including_emulation=False) else 'fp32'
+        is_native = getattr(torch.get_device_module(device), 'is_bf16_supported', None)
+        return 'bf16' if is_native and is_native(including_emulation=False) else 'fp32'
     dtype = wrapper.get('dtype') or ('bfloat16' if device.type == 'cpu' else 'float16')
     names = {str(value).removeprefix('torch.'): name for name, value in _PRECISIONS.items()}
     if dtype not in names:
@@ -83,8 +117,12 @@ def check_precision(name: str) -> str:
     return name
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _PRECISIONS[precision] if precision != 'fp32' else None, precision != 'fp32')
+@contextmanager
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    """Compute in `precision`. A backward pass belongs outside this, and inside `true_float32`."""
+    narrow = _PRECISIONS[precision] if precision != 'fp32' else None
+    with true_float32(device), torch.autocast(device.type, narrow, narrow is not None):
+        yield
 
 
 @contextmanager

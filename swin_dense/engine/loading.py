@@ -20,9 +20,11 @@ from torch.utils.data import DataLoader, Sampler
 
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.dataset import seed_everything
+from swin_dense.engine.devices import can_pin
 from swin_dense.errors import UserError
 
 SAMPLING, AUGMENTATION, MODEL, VALIDATION = range(4)  # the random streams of a run
+_CPU = torch.device('cpu')
 _CHUNK = 256  # batches that a sampler draws from one seed
 
 
@@ -94,7 +96,7 @@ class SeededBatches:
                 self.sampler.set_epoch(epoch)
             batches = (batch for batch in self.batches)
             for number in count():
-                seed_everything(*seeds(self.seed, SAMPLING, epoch, number))
+                seed_everything(seeds(self.seed, SAMPLING, epoch, number)[0], _CPU)
                 if not (chunk := list(islice(batches, _CHUNK))):
                     break
                 yield from chunk
@@ -131,7 +133,7 @@ class Samples:
 
     def __getitem__(self, key: int | tuple[int, int]) -> Any:
         if isinstance(key, tuple):
-            seed_everything(key[1])
+            seed_everything(key[1], _CPU)
             return self._load(key[0])
         item = self._load(key)
         views = item['data_samples']
@@ -150,8 +152,8 @@ def build_loader(
     workers = settings.setdefault('num_workers', 0) > 0
     # Stock configs ask for it, and PyTorch would refuse that once the workers are set to 0.
     settings['persistent_workers'] = workers and settings.get('persistent_workers', accumulation is not None)
-    # Its thread also takes the batches from the workers, which would cost a step on a GPU several milliseconds.
-    settings.setdefault('pin_memory', workers and device.type == 'cuda')
+    # An upload from pinned memory overlaps the step. The pinning thread also takes the batches from the workers.
+    settings.setdefault('pin_memory', can_pin(device))
     if not settings.get('sampler'):
         whole_steps = dict(batch_size=settings.get('batch_size', 1), drop_last=settings.get('drop_last', False))
         settings['sampler'] = (

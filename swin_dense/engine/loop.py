@@ -9,24 +9,31 @@ from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, get_dist_info
+from mmengine.dist import get_dist_info
 from mmengine.hooks import DistSamplerSeedHook, IterTimerHook, RuntimeInfoHook
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, Runner
 from mmengine.runner.utils import calc_dynamic_intervals
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from swin_dense.engine.dataset import seed_everything
+from swin_dense.engine.devices import largest_of_all
 from swin_dense.engine.loading import MODEL, VALIDATION, seeds, stop_workers
+from swin_dense.engine.outcomes import Outcome, as_number, fetch
 from swin_dense.errors import Stopped, UserError, logger
 
 _MOST_FAILURES = 5
 _LEAVE_DATA_ALONE = (DistSamplerSeedHook, IterTimerHook, RuntimeInfoHook)
+_LAG = 10  # steps that an accelerator takes before the host asks what became of them
+# These act after a step without looking at its losses.
+_LEAVE_LOSSES_ALONE = (
+    *('RuntimeInfoHook', 'IterTimerHook', 'ParamSchedulerHook', 'EMAHook', 'SyncBuffersHook'),
+    *('DetVisualizationHook', 'SegVisualizationHook'),
+)
 # From this size on, a step on a CPU is limited by memory more than by time.
 _LARGE_BATCH_VALUES = 2_000_000
 
@@ -35,8 +42,9 @@ _LARGE_BATCH_VALUES = 2_000_000
 class StepLoop(BaseLoop):
     """An iteration is one step of the optimiser, however many batches it accumulates. Epochs are always counted.
 
-    It takes the settings of mmengine's two training loops, and adds two stages for hooks: `after_step`, once all others
-    are done with a step, and `before_stop`, when the run must end early and can still be saved.
+    It takes the settings of mmengine's two training loops, and adds three stages for hooks: `after_step`, once all
+    others are done with a step; `after_outcome`, when its losses have reached the host, which may be a few steps later;
+    and `before_stop`, when the run must end early and can still be saved.
     """
 
     def __init__(
@@ -58,6 +66,10 @@ class StepLoop(BaseLoop):
         self._milestones, self._intervals = calc_dynamic_intervals(val_interval, dynamic_intervals)
         self.iter = self.epoch = 0
         self.stop_training = self.validation_due = False
+        self.failures = 0  # steps in a row that were not finite, as far as the host knows
+        self.device = next(runner.model.parameters()).device
+        self._unread: list[Outcome] = []
+        self._lags = False
         self._iterator: Any = None
         self._signals: list[int] = []
         runner.visualizer.dataset_meta = getattr(self.dataloader.dataset, 'metainfo', None)
@@ -72,6 +84,7 @@ class StepLoop(BaseLoop):
         runner, parts = self.runner, self.batches.accumulation
         runner.optim_wrapper.initialize_count_status(runner.model, self.iter * parts, self.max_iters * parts)
         runner.call_hook('before_train')
+        self._lags = self.device.type != 'cpu' and not self._hooks_may_read_losses()
         try:
             # last.pth is written before each validation, so a run that resumes from there repeats that validation.
             if self.validation_due or self.iter == self.max_iters:
@@ -96,6 +109,8 @@ class StepLoop(BaseLoop):
                 runner.call_hook('after_train_epoch')
                 self.epoch += 1
             self.validation_due = self._is_time_to_validate()
+            if self.validation_due:
+                self.catch_up()
             runner.call_hook('after_step')
             self._obey_signals()
             if self.validation_due:
@@ -108,19 +123,45 @@ class StepLoop(BaseLoop):
         index = self.iter % self.steps_per_epoch if self.by_epoch else self.iter
         parts = []
         for number, batch in enumerate(batches):
-            seed_everything(*seeds(self.batches.seed, MODEL, self.iter, number * processes + rank))
+            seed_everything(seeds(self.batches.seed, MODEL, self.iter, number * processes + rank)[0], self.device)
             if not number:
                 runner.call_hook('before_train_iter', batch_idx=index, data_batch=batch)
-            wrapper.saves_memory = _is_large(batch) and next(runner.model.parameters()).is_cpu
+            wrapper.saves_memory = self.device.type == 'cpu' and _is_large(batch)
             terms = runner.model.train_step(batch, optim_wrapper=wrapper)
-            parts.append({name: torch.as_tensor(value).detach().float().mean() for name, value in terms.items()})
-        failures = getattr(wrapper, 'failures', 0)
-        if failures and wrapper.skipped and self.can_save:
-            _report_failure(self.iter, batches, parts)
-        runner.call_hook('after_train_iter', batch_idx=index, data_batch=batches[-1], outputs=_means(parts))
+            parts.append({name: as_number(value) for name, value in terms.items()})
+        rate, checks = wrapper.param_groups[-1]['lr'], getattr(wrapper, 'checks', {})
+        self._unread.append(outcome := Outcome(self.iter + 1, rate, parts, checks, list(map(_image_paths, batches))))
+        outputs = None
+        if not self._lags:
+            fetch([outcome])
+            outputs = {name: torch.tensor(value) for name, value in outcome.means.items()}
+            if outcome.checks and not outcome.skipped and wrapper.clip_grad_kwargs:
+                runner.message_hub.update_scalar('train/grad_norm', outcome.checks['grad_norm'])
+        runner.call_hook('after_train_iter', batch_idx=index, data_batch=batches[-1], outputs=outputs)
         self.iter += 1
-        if failures >= min(_MOST_FAILURES, self.max_iters):
-            raise diverged(self.iter)
+        # The first steps are read at once, as an early sign of life.
+        if not self._lags or self.iter <= 3 or len(self._unread) == _LAG:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Wait for the device, report the steps that it has taken since the last time, and stop if they diverged."""
+        outcomes, self._unread = self._unread, []
+        fetch(outcomes)
+        for outcome in outcomes:
+            if outcome.failed:
+                outcome.report_failure()
+                self.failures += 1
+            elif outcome.checks and not outcome.skipped:
+                self.failures = 0
+            self.runner.call_hook('after_outcome', outcome=outcome)
+            if self.failures >= min(_MOST_FAILURES, self.max_iters):
+                raise diverged(outcome.step)
+
+    def _hooks_may_read_losses(self) -> bool:
+        """Others' hooks expect a step's losses, as outputs or in the message hub, as soon as it is over."""
+        hooks = [hook for hook in self.runner.hooks if not hook.__module__.startswith('swin_dense.')]
+        hooks = [hook for hook in hooks if type(hook).__name__ not in _LEAVE_LOSSES_ALONE]
+        return any(stage.startswith('after_') for hook in hooks for stage in hook.get_triggered_stages())
 
     def _hooks_may_change_data(self) -> bool:
         """If none can, the workers read on across the end of an epoch, which on a small data set comes very often."""
@@ -144,9 +185,7 @@ class StepLoop(BaseLoop):
                 batches = list(islice(self._iterator, self.batches.accumulation))
         except Exception as error:
             failure = error
-        failed = torch.tensor(int(failure is not None))
-        all_reduce(failed, 'max')
-        if not failed:
+        if not largest_of_all(failure is not None):
             return batches
         if self.iter and self.can_save:
             self.runner.call_hook('before_stop')
@@ -155,11 +194,10 @@ class StepLoop(BaseLoop):
 
     def _obey_signals(self) -> None:
         # The processes must agree, and their signals need not.
-        number = torch.tensor(max(self._signals, default=0))
-        all_reduce(number, 'max')
+        number = largest_of_all(max(self._signals, default=0))
         if number and self.can_save:
             self.runner.call_hook('before_stop')
-            raise Stopped(int(number), f'Saved at step {self.iter}. Add --resume to the command to go on.')
+            raise Stopped(number, f'Saved at step {self.iter}. Add --resume to the command to go on.')
 
     def _is_time_to_validate(self) -> bool:
         if self.iter == self.max_iters or self.stop_training:
@@ -170,7 +208,7 @@ class StepLoop(BaseLoop):
 
     def _validate(self) -> None:
         if self.runner.val_loop is not None:
-            seed_everything(*seeds(self.batches.seed, VALIDATION))
+            seed_everything(seeds(self.batches.seed, VALIDATION)[0], self.device)
             self.runner.val_loop.run()
         self.validation_due = False
 
@@ -207,20 +245,9 @@ def _is_large(batch: Any) -> bool:
     return isinstance(images, list) and sum(x.numel() for x in images if torch.is_tensor(x)) >= _LARGE_BATCH_VALUES
 
 
-def _means(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """On the CPU, after one transfer, because each hook that logs a value would otherwise wait for the device."""
-    means = {name: torch.stack([part[name] for part in parts if name in part]).mean() for name in parts[0]}
-    device = next((value.device for value in means.values() if not value.is_cpu), None)
-    return dict(zip(means, torch.stack([x.to(device) for x in means.values()]).cpu(), strict=True)) if means else {}
-
-
-def _report_failure(step: int, batches: Sequence[Any], parts: list[dict[str, Tensor]]) -> None:
-    spoilt = [[name for name, value in part.items() if name != 'loss' and not value.isfinite()] for part in parts]
-    for batch, names in zip(batches, spoilt, strict=True):
-        if names or not any(spoilt):
-            paths = [getattr(sample, 'img_path', None) for sample in batch['data_samples']]
-            images = ', '.join(Path(path).name for path in paths if path) or 'this batch'
-            logger.warning(f'Skipped step {step + 1}: {", ".join(names) or "a gradient"} is not finite on {images}')
+def _image_paths(batch: Any) -> list[str | None]:
+    samples = batch.get('data_samples') if isinstance(batch, dict) else None
+    return [getattr(sample, 'img_path', None) for sample in samples or []]
 
 
 def _handles_signals() -> bool:

@@ -10,6 +10,8 @@ from torch import nn
 
 from swin_dense.backbone import SwinDense
 from swin_dense.config.tree import as_plain
+from swin_dense.engine.devices import GUARDED
+from swin_dense.engine.optimiser import GuardedOptimWrapper
 from swin_dense.errors import UserError
 from swin_dense.fast.twins import DEFAULT_CONSTRUCTORS
 from swin_dense.weights.layouts import openmmlab_name
@@ -45,9 +47,12 @@ class FewGroupsConstructor(DefaultOptimWrapperConstructor):
         return any(key in stock and key not in own for key in self.paramwise_cfg.get('custom_keys', {}))
 
 
-def optimiser_settings(config: Config) -> dict[str, Any]:
-    """`config.optim_wrapper` with few groups and a fused AdamW, where it leaves those open."""
+def optimiser_settings(config: Config, precision: str = 'fp32') -> dict[str, Any]:
+    """`config.optim_wrapper` with few groups, a fused AdamW and our wrapper, where it leaves those open."""
     settings = as_plain(config.optim_wrapper)
+    if settings.get('type') in GUARDED:
+        settings.pop('dtype', None)  # `precision` follows it
+        settings.update(type=GuardedOptimWrapper, precision=precision)
     if settings.get('constructor') in DEFAULT_CONSTRUCTORS:
         settings['constructor'] = 'FewGroupsConstructor'
     optimiser = settings.get('optimizer', {})

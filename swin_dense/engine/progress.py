@@ -10,6 +10,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from swin_dense.engine.log import duration, progress_bar
+from swin_dense.engine.outcomes import Outcome
 from swin_dense.errors import UserError, logger
 
 _CURVE_POINTS = 500
@@ -31,27 +32,27 @@ class ProgressHook(Hook):
         self.bar = progress_bar('training', runner.max_iters, initial=runner.iter, unit='step')
         runner.cleanup.callback(self.bar.close)
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
-        self.rate = runner.optim_wrapper.param_groups[-1]['lr']
-
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
-        step, steps, taken, now = runner.iter + 1, runner.max_iters, runner.iter + 1 - self.start, time.monotonic()
+        self.bar.update()
+        taken, now = runner.iter + 1 - self.start, time.monotonic()
         seconds, self.last_step = now - self.last_step, now
         # The first step pays for starting workers and choosing kernels, so the estimate drops it when it can.
         self.seconds = seconds if taken <= 2 else self.seconds + (seconds - self.seconds) / min(taken - 1, 200)
-        self.bar.update()
-        if 'loss' in outputs and not getattr(runner.optim_wrapper, 'skipped', False):
-            self.unplotted.append({name: float(value) for name, value in outputs.items() if 'loss' in name})
+
+    def after_outcome(self, runner: Any, outcome: Outcome) -> None:
+        step, steps, taken, now = outcome.step, runner.max_iters, outcome.step - self.start, time.monotonic()
+        if 'loss' in (outputs := outcome.means) and not outcome.skipped:
+            self.unplotted.append({name: value for name, value in outputs.items() if 'loss' in name})
             self.unlogged.append(self.unplotted[-1]['loss'])
             self.bar.set_postfix(loss=f'{self.unlogged[-1]:.3f}', refresh=False)
         if self.unplotted and (step % -(-steps // _CURVE_POINTS) == 0 or step == steps):
             means = {name: fmean(terms.get(name, 0) for terms in self.unplotted) for name in self.unplotted[0]}
-            runner.history.training.append({'step': step, 'lr': self.rate, **means})
+            runner.history.training.append({'step': step, 'lr': outcome.rate, **means})
             self.unplotted.clear()
         due = taken == 3 or step % -(-steps // _LOG_LINES) == 0 or step == steps
         if self.unlogged and (due or now - self.last_line > _LONGEST_SILENCE):
             logger.info(
-                f'step {step}/{steps}  loss {fmean(self.unlogged):.3f}  lr {self.rate:.2e}  '
+                f'step {step}/{steps}  loss {fmean(self.unlogged):.3f}  lr {outcome.rate:.2e}  '
                 f'{self.seconds:.2f} s/step  about {duration(self.seconds * (steps - step))} left'
             )
             self.unlogged.clear()
@@ -87,8 +88,8 @@ class CurvesToTensorBoardHook(Hook):
         if self.writer:
             runner.cleanup.callback(self.writer.close)
 
-    def after_step(self, runner: Any) -> None:
-        self._write(runner.history.training, runner.iter)
+    def after_outcome(self, runner: Any, outcome: Outcome) -> None:
+        self._write(runner.history.training, outcome.step)
 
     def after_val(self, runner: Any) -> None:
         self._write(runner.history.evaluations, runner.iter)

@@ -1,7 +1,6 @@
 """mmengine's Runner, with the parts that every run gets, and with our safe readers and writers."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -22,11 +21,12 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from swin_dense.compat.failures import blaming
 from swin_dense.config.data import PARTS, metrics_of
 from swin_dense.config.parts import scoped
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine import checkpoints, optimiser, progress
-from swin_dense.engine.devices import GUARDED, autocast
+from swin_dense.engine.devices import autocast
 from swin_dense.engine.loading import stop_workers
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import StepLoop, plain_worker_errors
@@ -35,6 +35,7 @@ from swin_dense.engine.param_groups import check_custom_keys, optimiser_settings
 from swin_dense.engine.report import History, Metrics, ReportHook
 from swin_dense.engine.resume import restore, training_state
 from swin_dense.errors import UserError, logger
+from swin_dense.ops.tf32 import true_float32
 from swin_dense.weights.load import load_weights
 from swin_dense.weights.read import Checkpoint, as_checkpoint
 
@@ -98,10 +99,11 @@ class SwinRunner(Runner):
             if stage != 'train':
                 settings[f'{stage}_evaluator'] = as_plain(config.get(f'{stage}_evaluator') or [])
         if 'train' in job.loaders:
-            settings |= dict(optim_wrapper=optimiser_settings(config), param_scheduler=config.param_scheduler or None)
+            settings['optim_wrapper'] = optimiser_settings(config, job.precision)
+            settings['param_scheduler'] = config.param_scheduler or None
             settings.setdefault('log_processor', {'by_epoch': config.train_cfg.by_epoch})
         self.cleanup.callback(self._tidy)
-        with _blaming('the hooks, the log or the visualizer'):
+        with blaming('the hooks, the log or the visualizer', FileNotFoundError):
             super().__init__(
                 job.model,
                 str(work_dir),
@@ -137,13 +139,13 @@ class SwinRunner(Runner):
 
     def run(self) -> Metrics:
         """Train or test, and return the metrics of the last evaluation."""
-        with self.cleanup, plain_worker_errors():
+        device = next(self.model.parameters()).device
+        with self.cleanup, plain_worker_errors(), true_float32(device):
             if 'train' in self.job.loaders:
                 self.train()
             else:
                 if self.job.precision != 'fp32':  # The loop switches off any autocast from outside it.
-                    cast = autocast(next(self.model.parameters()).device, self.job.precision)
-                    self.network.test_step = cast(self.network.test_step)
+                    self.network.test_step = autocast(device, self.job.precision)(self.network.test_step)
                 self.test()
         return self.metrics
 
@@ -167,11 +169,11 @@ class SwinRunner(Runner):
         return loop
 
     def build_val_loop(self, loop: Any) -> Any:
-        with _blaming('val_cfg or val_evaluator'):
+        with blaming('val_cfg or val_evaluator', FileNotFoundError):
             return super().build_val_loop(loop)
 
     def build_test_loop(self, loop: Any) -> Any:
-        with _blaming('test_cfg or test_evaluator'):
+        with blaming('test_cfg or test_evaluator', FileNotFoundError):
             return super().build_test_loop(loop)
 
     def build_evaluator(self, evaluator: Any) -> Evaluator:
@@ -197,18 +199,14 @@ class SwinRunner(Runner):
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         parts = self.train_loop.batches.accumulation
         check_custom_keys(optim_wrapper, self.network)
-        if optim_wrapper.get('type') in GUARDED:
-            if optim_wrapper.get('type') == 'AmpOptimWrapper':
-                optim_wrapper.pop('dtype', None)
-            optim_wrapper.update(type=optimiser.GuardedOptimWrapper, precision=self.job.precision)
-        else:
+        if optim_wrapper['type'] is not optimiser.GuardedOptimWrapper:
             logger.info(f'With the {optim_wrapper["type"]}, a step that is not finite is not skipped.')
         optim_wrapper.update({'accumulative_counts': parts} if parts > 1 else {})
-        with _blaming(f'optim_wrapper with the optimizer {optim_wrapper.get("optimizer")}'):
+        with blaming(f'optim_wrapper with the optimizer {optim_wrapper.get("optimizer")}'):
             return super().build_optim_wrapper(optim_wrapper)
 
     def build_param_scheduler(self, scheduler: Any) -> Any:
-        with _blaming('param_scheduler'):
+        with blaming('param_scheduler'):
             return super().build_param_scheduler(scheduler)
 
     def build_logger(self, *arguments: Any, **options: Any) -> MMLogger:
@@ -223,7 +221,7 @@ class SwinRunner(Runner):
         for key, apply in _MODULE_KEYS.items():
             names = self.cfg.pop(key, None) if 'train' in self.job.loaders else None
             for name in [names] if isinstance(names, str) else names or []:
-                with _blaming(f'{key} for {name!r}', AttributeError, RuntimeError):
+                with blaming(f'{key} for {name!r}', AttributeError, RuntimeError):
                     apply(model.get_submodule(name))
         return model
 
@@ -239,7 +237,7 @@ class SwinRunner(Runner):
             if next(model.parameters()).is_cpu:
                 raise UserError('sync_bn needs GPUs. Remove it to train on several CPU processes.')
             model = convert_sync_batchnorm(model)
-        with _blaming('model_wrapper_cfg'):
+        with blaming('model_wrapper_cfg'):
             return MODEL_WRAPPERS.build(settings, default_args={'module': model})
 
     def load_or_resume(self) -> None:
@@ -281,22 +279,3 @@ class SwinRunner(Runner):
 
     def _log_env(self, env_cfg: dict) -> None:
         """Hundreds of lines, and a second spent on asking compilers for their versions."""
-
-
-@contextmanager
-def _blaming(key: str, *more: type[Exception]) -> Iterator[None]:
-    mistakes: tuple[type[Exception], ...] = (
-        TypeError,
-        ValueError,
-        KeyError,
-        AssertionError,
-        ImportError,
-        FileNotFoundError,
-        *more,
-    )
-    try:
-        yield
-    except UserError:
-        raise
-    except mistakes as error:
-        raise UserError(f'Cannot build {key}: {str(error).split(" More details")[0]}') from error

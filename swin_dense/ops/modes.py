@@ -15,7 +15,7 @@ def is_eager() -> bool:
 def computing_dtype(x: Tensor) -> torch.dtype:
     """The type that a matrix product of `x` would have."""
     device = x.device.type
-    narrowed = device in ('cpu', 'cuda') and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    narrowed = device != 'meta' and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if narrowed else x.dtype
 
 
