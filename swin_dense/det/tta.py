@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from mmcv.ops import batched_nms
-from mmdet.models import CascadeRoIHead, HybridTaskCascadeRoIHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox2roi, bbox_flip
@@ -14,11 +13,12 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from swin_dense.errors import UserError
+from swin_dense.fast.det.stages import context_of, mask_probabilities, with_masks
 from swin_dense.fast.twins import stock_name
 
 _MERGEABLE = ('StandardRoIHead', 'CascadeRoIHead', 'HybridTaskCascadeRoIHead')
 _CANNOT_MERGE = '--tta can merge the masks of Mask R-CNN, Cascade Mask R-CNN and HTC only. Test this model without it.'
-_FLIPPED_AXES = {'horizontal': [3], 'vertical': [2], 'diagonal': [2, 3]}
+_FLIPPED_AXES = {'horizontal': [2], 'vertical': [1], 'diagonal': [1, 2]}
 _NMS_FOR_MODELS_WITHOUT = dict(type='nms', iou_threshold=0.5)  # Sparse R-CNN needs none for a single view
 
 
@@ -54,13 +54,10 @@ class DetectionTTA(BaseTTAModel):
         # Boxes are merged in the first view's pixels, so that one view alone takes the steps of the plain test.
         head, sample = self.module.roi_head, views[0].sample
         found = _suppress([view.candidates(sample) for view in views], head.test_cfg)
-        probabilities = found.bboxes.new_zeros(0)
+        probabilities = found.bboxes.new_zeros(0, 1, 1)
         if len(found):
             probabilities = torch.stack([view.masks(found, sample) for view in views]).mean(0)
-        mask_head = head.mask_head[-1] if isinstance(head, CascadeRoIHead) else head.mask_head
-        (sample.pred_instances,) = mask_head.predict_by_feat(
-            [probabilities], [found], [sample.metainfo], head.test_cfg, rescale=True, activate_map=True
-        )
+        (sample.pred_instances,) = with_masks(head, [found], [probabilities], [sample.metainfo])
         return sample
 
 
@@ -76,10 +73,7 @@ class _View:
         (self.sample,) = batch['data_samples']
         self.features = model.extract_feat(batch['inputs'])
         self.proposals = model.rpn_head.predict(self.features, [self.sample], rescale=False)
-        self.context = {}
-        if isinstance(self.head, HybridTaskCascadeRoIHead):
-            semantic = self.head.semantic_head(self.features)[1] if self.head.with_semantic else None
-            self.context = {'semantic_feat': semantic}
+        self.context = context_of(self.head, self.features)
 
     def candidates(self, frame: DetDataSample) -> InstanceData:
         """All boxes above the score threshold, before NMS: soft-NMS must not decay a score twice."""
@@ -92,19 +86,10 @@ class _View:
         return found
 
     def masks(self, found: InstanceData, frame: DetDataSample) -> Tensor:
-        """Return (N, classes, h, w) probabilities."""
+        """Return (N, h, w) probabilities."""
         rois = bbox2roi([_mirror(_rescale(found.bboxes, frame, self.sample), self.sample, self.sample.img_shape)])
-        forward = self.head._mask_forward
-        if isinstance(self.head, HybridTaskCascadeRoIHead):
-            stages = forward(-1, self.features, rois, training=False, **self.context)['mask_preds']
-        elif isinstance(self.head, CascadeRoIHead):
-            stages = [forward(stage, self.features, rois)['mask_preds'] for stage in range(self.head.num_stages)]
-        else:
-            stages = [forward(self.features, rois)['mask_preds']]
-        probabilities = torch.stack([logits.float().sigmoid() for logits in stages]).mean(0)
-        return (
-            probabilities.flip(_FLIPPED_AXES[self.sample.flip_direction]) if self.sample.get('flip') else probabilities
-        )
+        masks = mask_probabilities(self.head, self.features, rois, found.labels, self.context)
+        return masks.flip(_FLIPPED_AXES[self.sample.flip_direction]) if self.sample.get('flip') else masks
 
 
 def _mirror(boxes: Tensor, sample: DetDataSample, shape: tuple[int, int]) -> Tensor:

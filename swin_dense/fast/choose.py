@@ -1,7 +1,7 @@
 """The one place that decides which path an operation takes, and says why.
 
 The paths are 'plain' (the stock or reference code), 'cpu' (tuned for float32), 'chunked' (any type on a CPU), 'triton'
-(the GPU kernels) and 'portable' (any device and type).
+(the GPU kernels), 'accelerator' (any device but a CPU, in PyTorch alone), 'cuda' and 'portable' (any device and type).
 """
 
 import os
@@ -24,23 +24,25 @@ LARGEST_WINDOW, WIDEST_HEAD = 12, 64
 
 # The fast paths of each operation. The first that can run is taken.
 PATHS = {
-    'Swin blocks': ('chunked', 'triton'),
+    'Swin blocks': ('chunked', 'triton', 'accelerator'),
     'linear layers': ('cpu',),
-    'convolutions': ('triton', 'cpu'),
+    'convolutions': ('accelerator', 'cpu'),
     'batch norm folding': ('triton',),
-    'RPN layers': ('triton', 'cpu'),
-    'RPN proposals': ('triton', 'cpu'),
-    'RPN loss': ('triton',),
-    'RoIAlign': ('triton', 'cpu'),
+    'RPN layers': ('accelerator', 'cpu'),
+    'RPN proposals': ('portable',),
+    'RPN loss': ('accelerator',),
+    'NMS': ('triton', 'accelerator'),
+    'RoIAlign': ('triton', 'accelerator', 'cpu'),
     'semantic RoI pooling': ('portable',),
     'box head training': ('cpu',),
-    'box decoding': ('triton',),
-    'detections': ('triton',),
-    'cascade loss': ('triton',),
-    'mask targets': ('triton', 'portable'),
-    'mask pasting': ('triton', 'portable'),
-    'pyramid fusion': ('triton', 'cpu'),
-    'segmentation loss': ('triton', 'cpu'),
+    'box coding': ('triton', 'accelerator'),
+    'RoI losses': ('accelerator',),
+    'inference function': ('portable',),
+    'CUDA graphs': ('cuda',),
+    'mask targets': ('accelerator', 'portable'),
+    'mask pasting': ('accelerator', 'portable'),
+    'pyramid fusion': ('accelerator', 'cpu'),
+    'segmentation loss': ('accelerator', 'cpu'),
     'label maps': ('triton', 'portable'),
 }
 
@@ -61,6 +63,7 @@ def choose(
     covered: object = True,
     skipped: Iterable[nn.Module] = (),
     kinds: Container[type] | None = None,
+    without: str | None = None,
 ) -> Choice:
     """The path of `operation` for tensors like `x`.
 
@@ -68,6 +71,7 @@ def choose(
         covered: whether the fast paths follow the caller's settings.
         skipped: the modules whose work a fast path does without calling them.
         kinds: the classes that it expects those modules and their children to have.
+        without: a path that the caller has ruled out.
     """
     if not is_eager():
         return Choice(operation, 'plain', 'a graph is being recorded' if HAS_FAST_PATHS else _OLD_TORCH)
@@ -75,6 +79,8 @@ def choose(
         return Choice(operation, 'plain', 'the fast paths do not cover these settings')
     obstacles = []
     for path in PATHS[operation]:
+        if path == without:
+            continue
         obstacle, reason = _REQUIREMENTS[path]
         if found := obstacle(x):
             obstacles.append(found)
@@ -105,6 +111,8 @@ def choose_for_swin(
         reason = interference(skipped, kinds) or attention_obstacle(grid.device, dtype, window, head_width)
     if reason and attention == 'triton':
         raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
+    if reason and not grid.is_cpu:
+        return choose(operation, grid, skipped=skipped, kinds=kinds, without='triton')
     return Choice(operation, 'plain', reason) if reason else Choice(operation, 'triton', _REQUIREMENTS['triton'][1])
 
 
@@ -143,6 +151,12 @@ def attention_obstacle(device: torch.device, dtype: torch.dtype, window_size: in
     if head_width > WIDEST_HEAD:
         return f'the kernel covers heads up to {WIDEST_HEAD} wide, not {head_width}'
     return _kernel_obstacle(device, dtype)
+
+
+def _accelerator_obstacle(x: Tensor) -> str | None:
+    """Under Triton's interpreter the CPU stands in for a GPU."""
+    interpreted = x.is_cpu and os.environ.get('TRITON_INTERPRET') == '1' and are_kernels_wanted(x.device)
+    return None if interpreted or not (x.is_cpu or x.is_meta) else 'not on an accelerator'
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
@@ -187,5 +201,7 @@ _REQUIREMENTS: dict[str, tuple[Callable[[Tensor], str | None], str]] = {
     'cpu': (lambda x: None if is_cpu_float32(x) else 'not float32 on a CPU', 'float32 on a CPU'),
     'chunked': (lambda x: None if x.is_cpu else 'not on a CPU', 'on a CPU'),
     'triton': (_triton_obstacle, 'the GPU kernels are on and cover it'),
+    'accelerator': (_accelerator_obstacle, 'on an accelerator'),
+    'cuda': (lambda x: None if x.is_cuda and not torch.version.hip else 'not on an NVIDIA GPU', 'on an NVIDIA GPU'),
     'portable': (lambda x: None, 'it suits any device'),
 }

@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from swin_dense.errors import UserError
+from swin_dense.fast.accelerator import swin as gathered
 from swin_dense.fast.choose import Choice, choose_for_swin, interference
 from swin_dense.fast.cpu import swin as chunked
 from swin_dense.fast.cuda import swin as fused
 from swin_dense.fast.cuda.norm import Residual
 from swin_dense.swin.layers import KINDS, PATCH_SIZE, Block, PatchEmbedding, PatchMerging
 
-_FAST_PATHS: dict[str, Any] = {'chunked': chunked, 'triton': fused}
+_FAST_PATHS: dict[str, Any] = {'chunked': chunked, 'triton': fused, 'accelerator': gathered}
 
 
 class Stage(nn.Module):

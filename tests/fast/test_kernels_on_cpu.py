@@ -100,7 +100,7 @@ def test_the_heads_kernels_compile_once_for_all_sizes(compiled):
         pool_pyramid(pyramid, torch.zeros(count, 5), pooling).sum().backward()
         boxes.decode(torch.zeros(count, 4), torch.zeros(count, 4), [0.0] * 4, [1.0] * 4, 0.016, (count, count))
         for settings in (dict(type='nms'), dict(type='soft_nms')):
-            boxes.best_after_nms(
+            boxes.suppress(
                 torch.zeros(1, 2, count, 4), torch.zeros(1, 2, count), settings | dict(iou_threshold=0.5), count
             )
 

@@ -9,13 +9,13 @@ from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmengine import DefaultScope
 from torch.nn import functional as F
 
+from swin_dense.fast.accelerator import masks
 from swin_dense.fast.conv import convolve
-from swin_dense.fast.cuda import masks
-from swin_dense.fast.cuda.boxes import best_after_nms
 from swin_dense.fast.cuda.fold import fold
 from swin_dense.fast.cuda.labels import label_image, taps_of
 from swin_dense.fast.det.coder import FastDeltaXYWHBBoxCoder
 from swin_dense.fast.det.masks import LazyMasks
+from swin_dense.fast.det.nms import best_after_nms
 from swin_dense.fast.det.roi_extractor import FastSingleRoIExtractor
 from swin_dense.fast.resample import resize_matrix, resize_rows
 from swin_dense.inference.result import Result
@@ -88,7 +88,9 @@ def test_nms(device, settings, most):
     )  # mmcv keeps groups apart only where none is negative
     scores = torch.rand(2, 2, count, generator=torch.Generator().manual_seed(1)) - 0.2
     scores[1, 0] = -1
-    for index, found in enumerate(best_after_nms(boxes.to(device), scores.to(device), settings, most)):
+    picks = best_after_nms(boxes.to(device), scores.to(device), settings, most)
+    for index in range(2):
+        found = [values[index][picks.scores[index] >= 0] for values in picks[:3]]
         real = scores[index] >= 0
         groups = real.nonzero()[:, 0]
         expected, kept = batched_nms(boxes[index][real].double(), scores[index][real].double(), groups, settings)
@@ -100,13 +102,13 @@ def test_nms(device, settings, most):
 
 @pytest.mark.parametrize('threshold', [0.5, 0.1])
 def test_pasting(device, monkeypatch, threshold):
-    monkeypatch.setattr(masks, '_MOST_PIXELS', 7 * 150 * 170)
+    monkeypatch.setattr(masks, '_MOST_VALUES', 7 * 28 * 170)
     boxes = torch.cat([random_boxes(20, 160), torch.tensor([[-9.0, -9, 190, 190], [5.5, 5, 5.5, 9], [200, 0, 220, 9]])])
     maps = torch.rand(len(boxes), 28, 28, generator=torch.Generator().manual_seed(0))
     maps[-3] = 1
     crops = (paste(mask, box, 150, 170) for mask, box in zip(maps.numpy(), boxes.tolist(), strict=True))
     expected = [encode_crop(crop >= threshold, left, top, 150, 170) for crop, left, top in crops]
-    found = masks.paste_and_encode(maps.to(device), boxes.to(device), threshold, 150, 170)
+    found = masks.paste_and_encode(maps.to(device), boxes.to(device), threshold, [(150, 170)] * len(maps))
     assert found[-3:] == expected[-3:]
     ours, theirs = (Result(class_names=[], rles=rles).masks for rles in (found, expected))
     assert (ours != theirs).sum() <= 3 < theirs.sum()

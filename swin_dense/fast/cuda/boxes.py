@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swin_dense.fast.cuda.launch import launch, power_of_two
 
-_LARGEST_GROUP = 4096  # boxes that one program can hold in registers
+LARGEST_GROUP = 4096  # boxes that one program can hold in registers
 _DECODED_AT_ONCE = 256
 
 
@@ -26,24 +26,8 @@ def decode(
     return boxes
 
 
-def covers_nms(settings: Mapping[str, Any] | None, boxes: int) -> bool:
-    """Whether `best_after_nms` follows these settings of mmcv's `batched_nms`, for groups of that many boxes."""
-    known = {'type', 'iou_threshold', 'split_thr', 'sigma', 'min_score', 'method'}
-    if not settings or 'iou_threshold' not in settings or settings.keys() - known:
-        return False
-    soft = settings.get('type') == 'soft_nms' and settings.get('method', 'linear') in ('linear', 'gaussian')
-    return (soft or settings.get('type', 'nms') == 'nms') and 0 < boxes <= _LARGEST_GROUP
-
-
-def best_after_nms(
-    boxes: Tensor, scores: Tensor, settings: Mapping[str, Any], most: int
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """NMS inside each group. For each image: the `most` best boxes that stay, their scores and their groups.
-
-    Args:
-        boxes: (B, groups, N, 4).
-        scores: (B, groups, N). A negative one marks a box that takes no part.
-    """
+def suppress(boxes: Tensor, scores: Tensor, settings: Mapping[str, Any], most: int) -> Tensor:
+    """NMS in each group of (B, groups, N, 4) boxes: the scores of its `most` best that stay, and -1 for the others."""
     batch, groups, count = scores.shape
     boxes, scores = boxes.contiguous(), scores.contiguous()
     soft, kept = settings.get('type') == 'soft_nms', torch.empty_like(scores)
@@ -51,7 +35,4 @@ def best_after_nms(
     size = max(power_of_two(count), 1024)  # The number of proposals varies, and should not compile anything.
     constants = dict(METHOD=settings.get('method', 'linear') if soft else 'hard', BOXES=size, num_warps=size // 256)
     launch('boxes.suppress', batch * groups, boxes, scores, kept, count, most, *map(float, numbers), **constants)
-    best, places = kept.flatten(1).topk(min(most, groups * count))
-    chosen = boxes.flatten(1, 2).gather(1, places[..., None].expand(-1, -1, 4))
-    images = zip(chosen, best, places // count, (best >= 0).sum(1).tolist(), strict=True)
-    return [(found[:length], values[:length], labels[:length]) for found, values, labels, length in images]
+    return kept

@@ -5,16 +5,10 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Unlike `torch.tensor(values, device=device)`, this does not wait for the GPU to finish its work."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def launch(name: str, programs: int, *arguments: Any, **constants: Any) -> None:

@@ -1,18 +1,17 @@
-"""mmdet's `MaxIoUAssigner` and `RandomSampler` for a whole batch at once, without waiting for the GPU."""
+"""mmdet's `MaxIoUAssigner` and `RandomSampler` for a whole batch at once, without waiting for the device."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from mmdet.models.task_modules import BboxOverlaps2D, MaxIoUAssigner, RandomSampler
-from mmdet.structures.bbox import bbox_overlaps
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from swin_dense.fast.cuda.launch import upload
+from swin_dense.fast.accelerator.transfer import upload
 
 BACKGROUND, IGNORED = -1, -2
-# Each takes about 40 bytes while it is compared. Beyond this, mmdet's way of one image at a time needs less memory.
+# Each takes about 40 bytes while it is compared. Beyond this, the images are taken one at a time.
 _MOST_PAIRS = 2**26
 
 
@@ -63,25 +62,35 @@ def is_covered(assigner: Any, sampler: Any) -> bool:
     )
 
 
-def can_batch(images: Sequence[Any], candidates: int) -> bool:
-    """Whether the functions below can take these images' labelled instances."""
-    plain = all(torch.is_tensor(image.bboxes) for image in images)
-    return plain and len(images) * max(map(len, images)) * candidates <= _MOST_PAIRS
+def overlaps(first: Tensor, second: Tensor) -> Tensor:
+    """The (B, M, N) IoUs of (B, M, 4) and (B, N, 4) boxes. mmdet's function waits for the device to upload a number."""
+    first, second = first[:, :, None], second[:, None]
+    low, high = first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:])
+    shared = _area((high - low).clamp_(min=0))
+    areas = [_area(boxes[..., 2:] - boxes[..., :2]) for boxes in (first, second)]
+    return shared / (areas[0] + areas[1] - shared).clamp_(min=1e-6)
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
 
 
 def assign(assigner: MaxIoUAssigner, objects: Objects, candidates: Tensor, allowed: Tensor) -> Tensor:
     """For each of (B, N, 4) candidates: its object's place, BACKGROUND or IGNORED. Only `allowed` ones take part."""
-    overlaps = torch.where(allowed[:, None], bbox_overlaps(objects.boxes, candidates), -1)
-    best, matches = overlaps.max(1)
+    if len(allowed) > 1 and objects.real.numel() * allowed.shape[1] > _MOST_PAIRS:
+        images = zip(*(x.split(1) for x in (*objects, candidates, allowed)), strict=True)
+        return torch.cat([assign(assigner, Objects(boxes, real), *others) for boxes, real, *others in images])
+    ious = torch.where(allowed[:, None], overlaps(objects.boxes, candidates), -1)
+    best, matches = ious.max(1)
     others = torch.where(allowed & (best < assigner.neg_iou_thr), BACKGROUND, IGNORED)
     matches = torch.where((best >= assigner.pos_iou_thr) & objects.real[:, :1], matches, others)
     if not assigner.match_low_quality:
         return matches
     # Each object also claims the candidates that fit it best. The last one to claim a candidate gets it.
-    peaks = overlaps.amax(2)
+    peaks = ious.amax(2)
     peaks = torch.where(objects.real & (peaks >= max(assigner.min_pos_iou, 0)), peaks, 2)
     places = torch.arange(peaks.shape[1], dtype=torch.int32, device=peaks.device)
-    claims = torch.where(overlaps == peaks[..., None], places[:, None], -1).amax(1)
+    claims = torch.where(ious == peaks[..., None], places[:, None], -1).amax(1)
     return torch.where(claims >= 0, claims, matches)
 
 

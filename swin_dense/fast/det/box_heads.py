@@ -1,14 +1,11 @@
 """mmdet's box heads with fast paths."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from mmdet import models
 from mmdet.registry import MODELS
-from mmengine import ConfigDict
-from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -18,11 +15,7 @@ from swin_dense.fast.conv import suits_winograd
 from swin_dense.fast.cpu.linear import linear
 from swin_dense.fast.cpu.recompute import unchanged
 from swin_dense.fast.cpu.winograd import winograd
-from swin_dense.fast.cuda.boxes import best_after_nms, covers_nms
-from swin_dense.fast.cuda.launch import upload
-from swin_dense.fast.det.assignment import first_places, padded
 from swin_dense.fast.det.coder import FastDecoding, FastDeltaXYWHBBoxCoder
-from swin_dense.fast.det.proposals import clip
 from swin_dense.fast.layers import BATCH_NORMS, BLOCK_KINDS, FastLinear
 
 # Below this many RoI features, the memory saved is not worth computing anything twice.
@@ -34,40 +27,11 @@ class BatchedBoxes(FastDecoding):
         custom = self.custom_cls_channels or self.custom_activation or self.custom_accuracy
         return isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and self.with_cls and self.with_reg and not custom
 
-    def choices(self, x: Tensor) -> list[Choice]:
-        return [choose('detections', x, self.has_plain_outputs())]
-
-    def predict_by_feat(
-        self: Any,
-        rois: Sequence[Tensor],
-        cls_scores: Sequence[Tensor],
-        bbox_preds: Sequence[Tensor],
-        batch_img_metas: list[dict],
-        rcnn_test_cfg: ConfigDict | None = None,
-        rescale: bool = False,
-    ) -> list[InstanceData]:
-        """On a GPU, decode and suppress the boxes of all images and classes at once."""
-        cfg, counts = rcnn_test_cfg, [len(image) for image in rois]
-        covered = self.has_plain_outputs() and cfg and cfg.max_per_img > 0 and covers_nms(cfg.nms, max(counts))
-        if not (cfg and choose('detections', rois[0], covered).fast):
-            return super().predict_by_feat(rois, cls_scores, bbox_preds, batch_img_metas, cfg, rescale)  # type: ignore[misc]
-        priors, logits, deltas = (padded(images).detach().float() for images in (rois, cls_scores, bbox_preds))
-        deltas = deltas.unflatten(2, (-1, 4)).transpose(1, 2)  # (B, classes or 1, N, 4)
-        boxes = self.bbox_coder.decode(priors[:, None, :, 1:].expand_as(deltas).reshape(-1, 4), deltas.reshape(-1, 4))
-        boxes = clip(boxes.view(deltas.shape), batch_img_metas)
-        if rescale:
-            factors = [[1 / factor for factor in meta['scale_factor']] * 2 for meta in batch_img_metas]
-            boxes *= upload(factors, boxes.device, boxes.dtype)[:, None, None]
-        scores = logits.softmax(2)[..., :-1].mT
-        scores = torch.where((scores > cfg.score_thr) & first_places(counts, logits)[:, None], scores, -1)
-        images = best_after_nms(boxes.expand(*scores.shape, 4), scores, cfg.nms, cfg.max_per_img)
-        return [InstanceData(bboxes=found, scores=best, labels=labels) for found, best, labels in images]
-
 
 @MODELS.register_module()
 class FastConvFCBBoxHead(BatchedBoxes, models.ConvFCBBoxHead):
     def choices(self, x: Tensor) -> list[Choice]:
-        return [*super().choices(x), self._choose_training(x)]
+        return [self._choose_training(x)]
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """In training, keep one map for each convolution instead of two, by normalising again in the backward pass."""

@@ -10,7 +10,7 @@ from mmdet.structures.mask import BitmapMasks
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from swin_dense.fast.cuda.launch import upload
+from swin_dense.fast.accelerator.transfer import upload
 from swin_dense.ops.roi_align import bin_matrix
 
 Crop = tuple[np.ndarray, int, int]  # a mask inside its box, and the box's left and top
@@ -138,7 +138,7 @@ class LazyMasks(BitmapMasks):
         return len(self) * self.height * self.width <= _MOST_DRAWN_PIXELS
 
     def targets(self, boxes: Tensor, objects: Tensor, size: Any) -> Tensor:
-        """`crop_and_resize` without leaving the GPU, where drawing the masks once takes less than a loop would."""
+        """`crop_and_resize` without leaving the device, where drawing the masks once takes less than a loop would."""
         if self._drawn is None:
             self._drawn = self._draw(boxes.device)
         limits = upload([self.width, self.height] * 2, boxes.device, boxes.dtype)

@@ -1,8 +1,7 @@
-"""The RPN's proposals and loss on a GPU, for all images and levels at once."""
+"""The RPN's proposals and loss, for all images and levels at once."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,34 +9,60 @@ from mmdet.models.task_modules import AnchorGenerator
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
+from torch.nn import functional as F
 
-from swin_dense.fast.cuda.boxes import best_after_nms
-from swin_dense.fast.cuda.launch import upload
+from swin_dense.fast.accelerator.transfer import constant, upload
 from swin_dense.fast.det.assignment import IGNORED, Objects, assign, pick, sample
+from swin_dense.fast.det.nms import Picks, best_after_nms
 
 
-def propose(head: Any, scores: Sequence[Tensor], deltas: Sequence[Tensor], metas: list[dict], cfg: ConfigDict) -> list:
-    """`RPNHead.predict_by_feat`."""
-    counts, device = [level[0].numel() for level in scores], scores[0].device
-    logits = scores[0].new_full((len(metas), len(scores), max(*counts, cfg.nms_pre)), -torch.inf)
-    for index, (level, count) in enumerate(zip(scores, counts, strict=True)):
-        logits[:, index, :count] = level.permute(0, 2, 3, 1).flatten(1)
-    logits, places = logits.topk(cfg.nms_pre, sorted=False)
-    places = (places + upload([[0], *([n] for n in accumulate(counts[:-1]))], device)).clamp_(max=sum(counts) - 1)
-    anchors = _anchors(head.prior_generator, scores)[0][places.flatten()]
-    boxes = head.bbox_coder.decode(anchors, pick(_flatten(deltas, 4), places.flatten(1)).flatten(0, 1))
-    boxes = clip(boxes.view(*places.shape, 4), metas)
+def propose(
+    head: Any,
+    scores: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    limits: Tensor,
+    cfg: ConfigDict,
+    may_wait: bool = True,
+) -> Picks:
+    """`RPNHead.predict_by_feat`, for images whose `limits` are as `limits_of` gives them."""
+    levels = [
+        _best_of_level(head.prior_generator, level, logits.detach(), moves.detach(), cfg.nms_pre)
+        for level, (logits, moves) in enumerate(zip(scores, deltas, strict=True))
+    ]
+    logits, moves, anchors = (torch.stack(parts, 1).float() for parts in zip(*levels, strict=True))
+    boxes = clip(head.bbox_coder.decode(anchors.view(-1, 4), moves.view(-1, 4)).view(anchors.shape), limits)
     real = logits > -torch.inf
     if (least := cfg.get('min_bbox_size', -1)) >= 0:
-        real &= (boxes[..., 2:] - boxes[..., :2] > least).all(3)
-    images = best_after_nms(boxes, torch.where(real, logits.sigmoid(), -1), cfg.nms, cfg.max_per_img)
-    return [InstanceData(bboxes=found, scores=best, labels=torch.zeros_like(levels)) for found, best, levels in images]
+        real = real & (boxes[..., 2:] - boxes[..., :2] > least).all(3)
+    return best_after_nms(boxes, torch.where(real, logits.sigmoid(), -1), cfg.nms, cfg.max_per_img, may_wait)
 
 
-def clip(boxes: Tensor, metas: list[dict]) -> Tensor:
+def _best_of_level(generator: AnchorGenerator, level: int, logits: Tensor, deltas: Tensor, count: int) -> tuple:
+    """The `count` best logits, filled up with minus infinity, and their deltas and anchors."""
+    kinds, _, width = logits.shape[1:]
+    logits = _flatten([logits], 1)[..., 0]
+    best, places = F.pad(logits, (0, count), value=-torch.inf).topk(count, sorted=False)
+    places = places.clamp(max=logits.shape[1] - 1)
+    cells = places // kinds
+    corners = torch.stack([cells % width, cells // width] * 2, 2)
+    shapes = constant(_base_anchors(generator, level), logits.device)[places % kinds]
+    anchors = torch.addcmul(shapes, corners, constant((*generator.strides[level],) * 2, logits.device))
+    return best, pick(_flatten([deltas], 4), places), anchors
+
+
+@lru_cache(maxsize=32)
+def _base_anchors(generator: AnchorGenerator, level: int) -> tuple:
+    return tuple(map(tuple, generator.base_anchors[level].tolist()))
+
+
+def limits_of(metas: Sequence[dict], device: torch.device) -> Tensor:
+    """(B, 4): each image's width and height without its padding, twice."""
+    return upload([[*meta['img_shape'][1::-1]] * 2 for meta in metas], device, torch.float32)
+
+
+def clip(boxes: Tensor, limits: Tensor) -> Tensor:
     """Keep (B, ..., 4) boxes inside their images."""
-    limits = upload([[*meta['img_shape'][1::-1]] * 2 for meta in metas], boxes.device, boxes.dtype)
-    return boxes.clamp(min=0).minimum(limits.view(len(metas), *[1] * (boxes.ndim - 2), 4))
+    return boxes.clamp(min=0).minimum(limits.view(-1, *[1] * (boxes.ndim - 2), 4))
 
 
 def proposal_losses(
@@ -65,7 +90,8 @@ def proposal_losses(
 
 def _flatten(levels: Sequence[Tensor], width: int) -> Tensor:
     """(B, anchors * width, H, W) maps as one (B, all anchors, width) list."""
-    return torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in levels], 1)
+    parts = [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in levels]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 def _anchors(generator: AnchorGenerator, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

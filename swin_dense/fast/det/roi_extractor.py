@@ -9,6 +9,7 @@ from mmdet.registry import MODELS
 from torch import Tensor
 from torch.nn import functional as F
 
+from swin_dense.fast.accelerator.roi_align import pool_all_levels
 from swin_dense.fast.choose import Choice, choose
 from swin_dense.fast.cpu.roi_align import roi_align
 from swin_dense.fast.cuda.roi_align import MOST_LEVELS, Pooling, pool_pyramid
@@ -28,19 +29,21 @@ class FastSingleRoIExtractor(Twin, SingleRoIExtractor):
     ) -> Tensor:
         """(R, C, rows, columns). `merge` also averages each square of that many bins on a side."""
         layer, choice = self.roi_layers[0], self._choose(feats[0])
-        too_deep = choice.path == 'triton' and len(feats) > MOST_LEVELS
-        if too_deep or not (choice.fast and len(rois) and roi_scale_factor is None):
+        if not (choice.fast and len(rois) and roi_scale_factor is None):
             # mmdet rounds the boxes to the type of the maps, and compiled mmcv misreads channels-last ones.
             dtype = torch.promote_types(feats[0].dtype, rois.dtype)
             pooled = super().forward([level.to(dtype).contiguous() for level in feats], rois, roi_scale_factor)
             return F.avg_pool2d(pooled, merge) if merge > 1 else pooled
         size = (layer.output_size[0] // merge, layer.output_size[1] // merge)
         scales = tuple(layer.spatial_scale for layer in self.roi_layers)[: len(feats)]
-        if choice.path == 'triton':
+        if choice.path == 'triton' and len(feats) <= MOST_LEVELS:
             pyramid = [level.to(computing_dtype(feats[0])) for level in feats]
             pooling = Pooling(scales, self.finest_scale, size, layer.sampling_ratio, merge)
             return self.handed_on(pool_pyramid(pyramid, rois, pooling))
         levels = self.map_roi_levels(rois, len(feats)).clamp(0, len(feats) - 1)
+        if choice.path in ('triton', 'accelerator'):
+            pooled = pool_all_levels(feats, scales, rois, levels, layer.output_size, layer.sampling_ratio)
+            return F.avg_pool2d(pooled, merge) if merge > 1 else pooled
         return self.handed_on(roi_align(feats, scales, rois, levels, size, layer.sampling_ratio, merge))
 
     def _choose(self, x: Tensor) -> Choice:

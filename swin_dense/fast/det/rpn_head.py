@@ -16,10 +16,10 @@ from torch.nn import functional as F
 from swin_dense.fast.choose import Choice, choose
 from swin_dense.fast.conv import convolve
 from swin_dense.fast.cpu.linear import multiply, sum_of_outer_products
-from swin_dense.fast.cuda.boxes import covers_nms
-from swin_dense.fast.det.assignment import can_batch, is_covered
+from swin_dense.fast.det.assignment import is_covered
 from swin_dense.fast.det.coder import FastDecoding, FastDeltaXYWHBBoxCoder
-from swin_dense.fast.det.proposals import proposal_losses, propose
+from swin_dense.fast.det.nms import covers_nms
+from swin_dense.fast.det.proposals import limits_of, proposal_losses, propose
 from swin_dense.fast.layers import FastConv2d
 from swin_dense.ops.modes import computing_dtype
 
@@ -30,7 +30,7 @@ _CHUNK_POSITIONS = 2048
 @MODELS.register_module()
 class FastRPNHead(FastDecoding, RPNHead):
     def choices(self, x: Tensor) -> list[Choice]:
-        return [self._choose_layers(x), self._choose_loss(x), self._choose_proposals(x)]
+        return [self._choose_layers(x), self.choose_loss(x), self._choose_proposals(x, self.test_cfg)]
 
     def forward(self, pyramid: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The two 1x1 convolutions are one product, and all levels share its weights and their casts."""
@@ -40,7 +40,7 @@ class FastRPNHead(FastDecoding, RPNHead):
         weight = torch.cat([self.rpn_cls.weight, self.rpn_reg.weight]).flatten(1)
         bias = torch.cat([self.rpn_cls.bias, self.rpn_reg.bias])
         middle, end = self.rpn_cls.out_channels, len(bias)
-        if choice.path == 'triton':
+        if choice.path == 'accelerator':
             # Tensor cores want a multiple of 8 channels.
             dtype, spare = computing_dtype(pyramid[0]), -end % 8
             weight, bias = F.pad(weight, (0, 0, 0, spare)).to(dtype), F.pad(bias, (0, spare)).to(dtype)
@@ -61,8 +61,7 @@ class FastRPNHead(FastDecoding, RPNHead):
         batch_gt_instances_ignore: Any = None,
     ) -> dict:
         inputs = (cls_scores, bbox_preds, batch_gt_instances, batch_img_metas)
-        anchors = sum(level[0].numel() for level in cls_scores)
-        if self._choose_loss(cls_scores[0]).fast and can_batch(batch_gt_instances, anchors):
+        if self.choose_loss(cls_scores[0]).fast and all(torch.is_tensor(image.bboxes) for image in batch_gt_instances):
             return proposal_losses(self, *inputs)
         return super().loss_by_feat(*inputs, batch_gt_instances_ignore)
 
@@ -77,38 +76,38 @@ class FastRPNHead(FastDecoding, RPNHead):
         with_nms: bool = True,
     ) -> list[InstanceData]:
         cfg = cfg or self.test_cfg
-        batched = self._choose_proposals(cls_scores[0]).path == 'triton' and with_nms and not rescale
-        if batched and cfg.max_per_img > 0 and covers_nms(cfg.nms, cfg.get('nms_pre', -1)):
-            with torch.no_grad():
-                return propose(self, cls_scores, bbox_preds, batch_img_metas, cfg)
+        if self._choose_proposals(cls_scores[0], cfg).fast and with_nms and not rescale:
+            found = propose(self, cls_scores, bbox_preds, limits_of(batch_img_metas, cls_scores[0].device), cfg)
+            images = zip(found.boxes, found.scores, found.groups * 0, (found.scores >= 0).sum(1).tolist(), strict=True)
+            return [InstanceData(bboxes=a[:count], scores=b[:count], labels=c[:count]) for a, b, c, count in images]
         return super().predict_by_feat(cls_scores, bbox_preds, score_factors, batch_img_metas, cfg, rescale, with_nms)
 
     def _choose_layers(self, x: Tensor) -> Choice:
         return choose('RPN layers', x, self.num_convs == 1, [self.rpn_conv, self.rpn_cls, self.rpn_reg], {FastConv2d})
 
-    def _choose_proposals(self, scores: Tensor) -> Choice:
-        return choose('RPN proposals', scores, self._has_plain_outputs(scores))
+    def can_propose(self, cfg: ConfigDict | None) -> bool:
+        """Whether `propose` follows these settings."""
+        if not (cfg and self._has_plain_outputs() and covers_nms(cfg.get('nms'))):
+            return False
+        return min(cfg.get('nms_pre', -1), cfg.get('max_per_img', -1)) > 0
 
-    def _choose_loss(self, scores: Tensor) -> Choice:
+    def _choose_proposals(self, scores: Tensor, cfg: ConfigDict | None) -> Choice:
+        return choose('RPN proposals', scores, self.can_propose(cfg) and scores.dtype != torch.float64)
+
+    def choose_loss(self, scores: Tensor) -> Choice:
         covered = (
             self.train_cfg
-            and self._has_plain_outputs(scores)
+            and self._has_plain_outputs()
+            and scores.dtype == torch.float32
             and is_covered(self.assigner, self.sampler)
             and type(self.loss_cls) is CrossEntropyLoss
             and not (self.reg_decoded_bbox or self.sampler.add_gt_as_proposals or self.train_cfg['pos_weight'] > 0)
         )
         return choose('RPN loss', scores, covered, [self.loss_cls, self.loss_bbox])
 
-    def _has_plain_outputs(self, scores: Tensor) -> bool:
+    def _has_plain_outputs(self) -> bool:
         anchors = type(self.prior_generator) is AnchorGenerator and not self.prior_generator.use_box_type
-        coded = isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and scores.dtype == torch.float32
-        return anchors and coded and self.use_sigmoid_cls
-
-    def _bbox_post_process(self, results: InstanceData, cfg: ConfigDict, **options: Any) -> InstanceData:
-        if choose('RPN proposals', results.scores).path == 'cpu':
-            # Level by level. A CPU would spend most of a joint NMS on comparing boxes that cannot suppress each other.
-            cfg = ConfigDict(cfg, nms={**cfg.nms, 'split_thr': 0})
-        return super()._bbox_post_process(results, cfg, **options)
+        return anchors and isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and self.use_sigmoid_cls
 
 
 class _TwoLayers(torch.autograd.Function):

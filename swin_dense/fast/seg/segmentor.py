@@ -1,6 +1,6 @@
 """Segmentors that go from coarse logits to labels without full-size logits."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +13,20 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 
 from swin_dense.fast.choose import Choice, choose
+from swin_dense.fast.cuda.graphs import Replays
 from swin_dense.fast.cuda.labels import Taps, label_image, taps_of
 from swin_dense.fast.layers import Twin
 from swin_dense.fast.logits import CoarseLogits, label_map
 from swin_dense.fast.resample import resize_matrix, resize_rows
 
 
+def segment(model: Any, images: Tensor) -> tuple[Tensor]:
+    """The segmenters' inference function: from normalised (B, C, H, W) images to coarse (B, classes, h, w) logits."""
+    return (model.decode_head.forward(model.extract_feat(images)),)  # as the head's `predict` does
+
+
 @MODELS.register_module()
-class FastEncoderDecoder(Twin, EncoderDecoder):
+class FastEncoderDecoder(Twin, Replays, EncoderDecoder):
     """Its predictions hold `pred_sem_seg`, and `seg_logits` only with `full_outputs`."""
 
     def choices(self, x: Tensor) -> list[Choice]:
@@ -33,12 +39,16 @@ class FastEncoderDecoder(Twin, EncoderDecoder):
         choice = self._choose(inputs)
         if data_samples is None or not choice.fast:
             return super().predict(inputs, data_samples)
-        for sample, grid, axes in zip(data_samples, *_logits_and_axes(self, inputs, data_samples), strict=True):
-            if choice.path == 'triton' and all(axis.coarse <= axis.length for axis in axes):
-                labels = label_image(grid, *map(_taps, axes))
-            else:
-                labels = label_map([CoarseLogits(grid, *map(_matrix, axes))])
-            sample.pred_sem_seg = PixelData(data=labels[None])
+        maps = [
+            label_image(grid, *map(_taps, axes))
+            if choice.path == 'triton' and all(axis.coarse <= axis.length for axis in axes)
+            else label_map([CoarseLogits(grid, *map(_matrix, axes))])
+            for grid, axes in zip(*_logits_and_axes(self, inputs, data_samples), strict=True)
+        ]
+        # Whatever reads them next does so on the CPU. One transfer waits for the device once.
+        joined = torch.cat([labels.flatten() for labels in maps]).cpu() if len(maps) > 1 else maps[0].flatten().cpu()
+        for sample, labels, values in zip(data_samples, maps, joined.split([x.numel() for x in maps]), strict=True):
+            sample.pred_sem_seg = PixelData(data=values.view(1, *labels.shape))
         return data_samples
 
 
@@ -88,7 +98,8 @@ def _logits_and_axes(model: Any, inputs: Tensor, samples: list[SegDataSample]) -
         getattr(head, name, None) is getattr(BaseDecodeHead, name) for name in ('predict', 'predict_by_feat')
     )
     if resizes_only and model.test_cfg.get('mode', 'whole') == 'whole':
-        logits = model.decode_head.forward(model.extract_feat(inputs))  # as its `predict` does
+        function = partial(segment, model)
+        (logits,) = model.replayed(function, None, inputs) if isinstance(model, Replays) else function(inputs)
     else:
         logits = model.inference(inputs, [sample.metainfo for sample in samples])
     images = []
