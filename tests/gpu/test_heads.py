@@ -7,7 +7,7 @@ from mmdet.testing import demo_mm_inputs
 
 from swin_dense.config.tree import sections
 from swin_dense.det import task
-from swin_dense.fast.choose import PATHS
+from swin_dense.fast.choose import PATHS, SWITCH
 from tests.reduced import reduced_config
 from tests.test_configs import batch as labelled_batch
 from tests.twins import assert_same_detections, assert_same_training, twins
@@ -15,16 +15,19 @@ from tests.twins import assert_same_detections, assert_same_training, twins
 DETECTORS = ['mask_rcnn_swin_t_coco', 'cascade_swin_t_coco', 'htcpp_swin_b_coco', 'atss_swin_t_coco']
 
 
-@pytest.fixture(autouse=True)
-def quick_under_the_interpreter(device, monkeypatch):
-    """Its RoIAlign would take minutes for each model, and test_operators.py covers that."""
+@pytest.fixture(autouse=True, params=['1', '0'], ids=['kernels', 'no kernels'])
+def paths(request, device, monkeypatch):
+    """The interpreter's RoIAlign would take minutes for each model, and test_operators.py covers that."""
+    monkeypatch.setenv(SWITCH, request.param)
+    if device == 'cpu' and request.param == '0':
+        pytest.skip('needs a GPU')
     if device == 'cpu':
         monkeypatch.setitem(PATHS, 'RoIAlign', ('cpu',))
 
 
 def pair(name, device):
     config = reduced_config(name)
-    config.model.backbone.attention = 'torch'
+    config.model.backbone.attention = 'torch' if device == 'cpu' else 'auto'
     for section in sections(config.model):
         if section.get('type') == 'RandomSampler':
             section['num'] = 20_000  # The two sides use other random numbers, so both take everything.
