@@ -33,7 +33,7 @@ _SUITES = {
 # A CPU would take hours over these, and `inference` and `training` tell it as much.
 _FOR_GPUS = ('batches', 'throughput')
 # The options that only `accuracy` takes, and those that it shares with the other suites.
-_FOR_ACCURACY, _FOR_ALL = {'data', 'minutes', 'seeds'}, {'suites', 'device', 'json'}
+_FOR_ACCURACY, _FOR_ALL = {'data', 'minutes', 'seeds', 'only'}, {'suites', 'device', 'json'}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--data', nargs='+', type=Path, metavar='DIR', help='for accuracy: the folders to train on')
     parser.add_argument('--minutes', type=float, default=5, metavar='N', help='for accuracy, per run (default: 5)')
     parser.add_argument('--seeds', nargs='+', type=int, default=[1, 2], metavar='N', help='for accuracy (default: 1 2)')
+    parser.add_argument('--only', choices=['ours', 'peers'], help='for accuracy: run one side alone')
     parser.add_argument('--json', type=Path, metavar='FILE', help='also write every measurement here')
 
 
@@ -88,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         from swin_dense.benchmark.accuracy import accuracy
 
-        results = accuracy(args.data, args.minutes, args.seeds, device)
+        results = accuracy(args.data, args.minutes, args.seeds, device, args.only)
     if args.json:
         with write_output(args.json) as file:
             file.write(json.dumps({'machine': machine, 'results': results}, indent=1).encode())

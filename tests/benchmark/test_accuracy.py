@@ -34,6 +34,9 @@ def test_both_sides_are_trained_and_scored(tiny, tmp_path, monkeypatch, capsys):
         assert ours['metrics'].keys() == theirs['metrics'].keys()
         row = [line for line in table.splitlines() if peer in line][-1]
         assert row.split()[-1] == f'{scale * theirs["metrics"][score]:.1f}'
+    for side, name in (('ours', 'swin_dense'), ('peers', 'U-Net')):
+        assert main(['benchmark', 'accuracy', '--data', str(list(configs)[1]), *options, '--only', side]) == 0
+        assert list(json.loads((tmp_path / 'out.json').read_text())['results'][0]['contenders']) == [name]
 
 
 @pytest.mark.parametrize(
