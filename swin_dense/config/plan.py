@@ -16,6 +16,8 @@ from swin_dense.errors import UserError, logger
 _BY_EPOCH = {'EpochBasedTrainLoop': True, 'IterBasedTrainLoop': False}
 # Validating more often than this would take up much of a run that was shortened.
 _SHORTEST_RESCALED_INTERVAL = 500
+# A fresh optimiser's first steps move every weight by the whole rate, which would undo a trained model.
+_TRAINED_WARM_UP = 30
 # The settings of hooks that name a point in the run.
 _MOMENTS = {'switch_epoch': 'epochs', 'num_last_epochs': 'epochs', 'begin_epoch': 'epochs', 'begin_iter': 'steps'}
 
@@ -77,7 +79,8 @@ def plan_length(config: Config, epoch: int, epochs: int | None = None, iters: in
     steps = iters or (epochs * epoch if epochs else recipe)
     # An epoch's length comes from the data, so there a warm-up in steps may be out of all proportion.
     cap_warm_up = by_epoch and 'data' in config
-    config.param_scheduler = fit_schedule(as_plain(config.get('param_scheduler')), epoch, recipe, steps, cap_warm_up)
+    schedule, gentle = as_plain(config.get('param_scheduler')), _TRAINED_WARM_UP if config.get('load_from') else 0
+    config.param_scheduler = fit_schedule(schedule, epoch, recipe, steps, cap_warm_up, gentle)
 
     new_unit = unit if by_epoch and not iters else 1
     loop['by_epoch'] = by_epoch and not iters

@@ -10,11 +10,13 @@ _NEVER = 10**9  # mmengine's own `end` of a stage that has none
 _DECAYS = ('PolyLR', 'CosineAnnealingLR')
 
 
-def fit_schedule(schedulers: Any, epoch: int, recipe: int, steps: int, cap_warm_up: bool) -> list[Stage]:
+def fit_schedule(
+    schedulers: Any, epoch: int, recipe: int, steps: int, cap_warm_up: bool, gentle: int = 0
+) -> list[Stage]:
     """The schedule of a recipe of `recipe` steps, for a run of `steps`. An epoch has `epoch` steps.
 
     It stays as written where the lengths agree. Otherwise it is restated in steps and stretched, except that the
-    warm-up keeps its length, up to a tenth of the run.
+    warm-up keeps its length, up to a tenth of the run or else `gentle` steps, even if the run is shorter.
     """
     stages = [dict(stage) for stage in ([schedulers] if isinstance(schedulers, dict) else schedulers or [])]
     # This one counts validations, of which mmengine would heed only as many as there are epochs.
@@ -28,11 +30,11 @@ def fit_schedule(schedulers: Any, epoch: int, recipe: int, steps: int, cap_warm_
         logger.info(f'The learning rate would be 0 after {last["end"]} of {steps} steps, so its decay is stretched.')
         recipe = last['end']
     if steps != recipe:
-        return _stretch(restated, recipe, steps) + plateaus
+        return _stretch(restated, recipe, steps, gentle) + plateaus
     # mmengine's own conversion would count batches, of which a step may have several.
     stages = [new if 'convert_to_iter_based' in old else old for old, new in zip(stages, restated, strict=True)]
     if cap_warm_up and stages and _is_warm_up(restated[0], recipe) and restated[0]['end'] > steps // 10:
-        return _stretch(restated, recipe, steps) + plateaus
+        return _stretch(restated, recipe, steps, gentle) + plateaus
     return stages + plateaus
 
 
@@ -57,14 +59,19 @@ def _scale_periods(stage: Stage, factor: float) -> None:
         stage['gamma'] **= 1 / factor
 
 
-def _stretch(stages: list[Stage], recipe: int, steps: int) -> list[Stage]:
+def _stretch(stages: list[Stage], recipe: int, steps: int, gentle: int) -> list[Stage]:
     warm_end = max((stage['end'] for stage in stages if _is_warm_up(stage, recipe)), default=0)
     # mmengine's LinearLR never leaves its starting factor when it lasts a single step.
     warm_steps = min(warm_end, steps // 10) if min(warm_end, steps // 10) > 1 else 0
 
     for stage in stages:
         begin = warm_steps if stage['begin'] == warm_end else round(stage['begin'] * steps / recipe)
-        end = warm_steps if _is_warm_up(stage, recipe) else round(stage['end'] * steps / recipe)
+        # A warm-up that outlasts its place overlaps the next stage, and their factors multiply.
+        end = (
+            max(warm_steps, min(stage['end'], gentle))
+            if _is_warm_up(stage, recipe)
+            else round(stage['end'] * steps / recipe)
+        )
         period = stage.get('T_max') and max(1, round((stage['begin'] + stage['T_max']) * steps / recipe) - begin)
         _scale_periods(stage, steps / recipe)
         stage.update(begin=begin, end=end, **({'T_max': period} if period else {}))

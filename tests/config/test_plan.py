@@ -85,6 +85,18 @@ def test_any_length_warms_up_decays_and_can_be_planned_again(name, iters):
     assert config.to_dict() == planned
 
 
+@pytest.mark.parametrize('name', ['cascade_swin_t_lite', 'upernet_swin_t_ade20k'])
+@pytest.mark.parametrize('iters', [1, 3, 15, 60, 400])
+def test_a_trained_model_gets_its_warm_up_however_short_the_run(name, iters):
+    config = read_config(name, {'load_from': 'best.pth'})
+    found, peak = rates(config, plan_length(config, 8, iters=iters), 8), config.optim_wrapper.optimizer.lr
+    assert all(0 < rate <= peak * (step + 1.01) / 30 for step, rate in enumerate(found[:-1]))
+    assert iters < 60 or (max(found) > 0.4 * peak and found[-1] < peak / 15)
+    planned = config.to_dict()
+    plan_length(config, 8)
+    assert config.to_dict() == planned
+
+
 def test_a_schedule_stays_as_written_without_a_new_length():
     stages = [
         dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=200),
