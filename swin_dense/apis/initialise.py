@@ -1,6 +1,6 @@
 """The weights that a training run starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -21,11 +21,14 @@ from swin_dense.engine.log import quieten_mmengine
 from swin_dense.errors import UserError
 from swin_dense.weights.layouts import to_official
 from swin_dense.weights.load import check_first_weights, load_weights
+from swin_dense.weights.read import Checkpoint
 from swin_dense.weights.sources import DownloadError
 from swin_dense.weights.zoo import MODELS
 
 
-def initialise(model: Any, config: Config, classes: Sequence[str]) -> None:
+def initialise(
+    model: Any, config: Config, classes: Sequence[str], read: Callable[[str], Checkpoint] = read_any_checkpoint
+) -> None:
     """Give `model` its first weights: those of `load_from`, or else those that its parts name, or else random ones."""
     quieten_mmengine()
     source = config.get('load_from')
@@ -38,7 +41,7 @@ def initialise(model: Any, config: Config, classes: Sequence[str]) -> None:
         for module in starts:
             _forget_start(module)
         model.init_weights()
-        checkpoint = read_any_checkpoint(source)
+        checkpoint = read(source)
     except DownloadError as error:
         if config.get('load_from'):
             raise

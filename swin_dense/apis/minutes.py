@@ -1,7 +1,8 @@
 """How many steps fit into a given time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -18,15 +19,34 @@ from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.engine.runner import Job
 from swin_dense.errors import logger
 
-_TIMED_STEPS = 8
-_TIMING_SHARE = 0.03  # of the time, after which fewer steps must do
-_VALIDATION_SHARE = 0.08  # for all validations but the last
+_TIMED_STEPS = 12
+_TIMING_SHARE = 0.02  # of the time, after which fewer steps must do
+_VALIDATION_SHARE = 0.03  # for all validations but the last
+_LEAST_SHARE = 0.5  # for training, however long a download or the validation takes
+_WRITING_SECONDS = 3  # for the scores, the checkpoints and the report of a validation
+_PROPOSALS_PER_OBJECT = 8  # that fit it, once the model has learnt
 
 
-def steps_in(minutes: float, config: Config, job: Job, accumulation: int) -> tuple[int, int]:
-    """The number of steps, and the fewest steps between validations. The model is left as it was."""
+def steps_in(minutes: float, started: float, config: Config, job: Job, accumulation: int) -> tuple[int, int]:
+    """The steps that end the run `minutes` after it `started`, and the fewest steps between validations."""
+    budget = 60 * minutes
+    step = accumulation * _time_step(config, job, budget)
+    validation = _WRITING_SECONDS + (_time_validation(job, budget) if 'val' in job.loaders else 0)
+    step, validation, spent = all_gather_object((step, validation, time.monotonic() - started))[0]
+    more = min(int(_VALIDATION_SHARE * budget / validation), 4)
+    rest = spent + (more + 1) * validation
+    steps = max(1, int(max(budget - rest, _LEAST_SHARE * budget) / step))
+    logger.info(
+        f'Time: {steps} steps of {step:.2f} s, {spent:.0f} s to start and about {rest - spent:.0f} s to validate and '
+        f'save make {(steps * step + rest) / 60:.1f} minutes.'
+    )
+    return steps, -(-steps // (more + 1))
+
+
+def _time_step(config: Config, job: Job, budget: float) -> float:
+    """The seconds that a training batch takes. The model is left as it was."""
     model: Any = job.model
-    start, budget, device = time.monotonic(), 60 * minutes, next(model.parameters()).device
+    device = next(model.parameters()).device
     weights = {key: value.to('cpu', copy=True) for key, value in model.state_dict().items()}
     (loader,) = build_loaders(config, {'train': job.loaders['train'].dataset._dataset}, device).values()  # type: ignore[attr-defined]
     loader.batch_sampler.steps = range(_TIMED_STEPS + 1)  # type: ignore[union-attr]
@@ -37,36 +57,49 @@ def steps_in(minutes: float, config: Config, job: Job, accumulation: int) -> tup
 
     batches = iter(loader)
     try:
-        with plain_worker_errors():
-            step = accumulation * _seconds(batches, lambda batch: model.train().train_step(batch, wrapper), budget)
+        with plain_worker_errors(), _proposing_as_if_trained(model):
+            return _seconds(batches, lambda batch: model.train().train_step(batch, wrapper), budget)
     finally:
         stop_workers(batches)
-    model.zero_grad()
-    model.load_state_dict(weights)
-    validation = 0.0
-    if 'val' in job.loaders:
-        with torch.no_grad(), plain_worker_errors():
-            batches = islice(job.loaders['val'], 3)  # type: ignore[assignment]
-            validation = len(job.loaders['val']) * _seconds(batches, model.eval().val_step, budget / 3, warm_up=0)
-
-    # The last validation is part of the time, unless it would take more than a quarter.
-    left = budget - (time.monotonic() - start) - min(validation, budget / 4)
-    step, validation, left = all_gather_object((step, validation, left))[0]
-    more = min(int(_VALIDATION_SHARE * budget / max(validation, 1e-3)), 4)
-    steps = max(1, int((left - more * validation) / step))
-    logger.info(
-        f'{minutes:g} minutes hold {steps} steps of {step:.2f} s, and a validation takes about {validation:.0f} s.'
-    )
-    return steps, -(-steps // (more + 1))
+        model.zero_grad()
+        model.load_state_dict(weights)
 
 
-def _seconds(batches: Iterator, work: Callable[[Any], object], budget: float, warm_up: int = 1) -> float:
+@contextmanager
+def _proposing_as_if_trained(model: Any) -> Iterator[None]:
+    """A mask head works on the proposals that fit an object. An untrained model has few, so its steps are quicker."""
+    head = getattr(model, 'rpn_head', None)
+    if not hasattr(head, 'rpn_cls'):
+        yield
+        return
+
+    def loss_and_predict(pyramid: Any, samples: list, **options: Any) -> Any:
+        losses, proposals = type(head).loss_and_predict(head, pyramid, samples, **options)
+        for found, sample in zip(proposals, samples, strict=True):
+            fitting = sample.gt_instances.bboxes.repeat(_PROPOSALS_PER_OBJECT, 1)[: len(found)]
+            found.bboxes = torch.cat([fitting.to(found.bboxes), found.bboxes[len(fitting) :]])
+        return losses, proposals
+
+    head.loss_and_predict = loss_and_predict
+    try:
+        yield
+    finally:
+        del head.loss_and_predict
+
+
+def _time_validation(job: Job, budget: float) -> float:
+    model: Any = job.model
+    with torch.no_grad(), plain_worker_errors():
+        return len(job.loaders['val']) * _seconds(islice(job.loaders['val'], 4), model.eval().val_step, budget / 3)
+
+
+def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float) -> float:
     """The mean time of `work` on a batch, loading included. The first also starts workers and picks kernels."""
     clock = [time.monotonic()]
     for batch in batches:
         work(batch)
         clock.append(time.monotonic())
         # The processes must stop together.
-        if len(clock) > 2 * warm_up + 1 and any(all_gather_object(clock[-1] - clock[0] > _TIMING_SHARE * budget)):
+        if len(clock) > 2 and any(all_gather_object(clock[-1] - clock[0] > _TIMING_SHARE * budget)):
             break
-    return float(np.diff(clock)[warm_up:].mean())
+    return float(np.diff(clock)[len(clock) > 2 :].mean())

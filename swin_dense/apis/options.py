@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from swin_dense.config.tree import as_plain
+from swin_dense.config.tree import as_plain, value_at
 from swin_dense.errors import UserError
 from swin_dense.weights.read import Checkpoint
 
@@ -62,14 +62,14 @@ class TrainOptions:
 
     def for_run(self, config: Any, cfg_options: Mapping[str, Any], previous: Checkpoint | None) -> 'TrainOptions':
         """With those of the `previous` run that are left out, unless the config has since been changed there."""
-        stated = as_plain({key: cfg_options.get(key, _value(config, key)) for key in _OVERRIDDEN})
+        stated = as_plain({key: cfg_options.get(key, value_at(config, key)) for key in _OVERRIDDEN})
         options = replace(self, stated=stated, data=self.data and Path(self.data).expanduser().absolute())
         if not previous:
             return options
         earlier = dict(previous.content['training']['options'])
         for key, names in _OVERRIDDEN.items():
             before = (earlier.get('stated') or ({} if key in cfg_options else stated)).get(key)
-            if stated[key] not in (None, before, _value(previous.meta['config'], key)):
+            if stated[key] not in (None, before, value_at(previous.meta['config'], key)):
                 earlier.update(dict.fromkeys(names))
         if self.epochs or self.iters or self.minutes:
             # The steps of a run of some minutes were timed when it began.
@@ -77,9 +77,3 @@ class TrainOptions:
             earlier.update(dict.fromkeys(_LENGTHS), iters=round(timed) if timed else None)
         missing = [name for name, value in asdict(options).items() if value is None or value == {}]
         return replace(options, **{name: earlier[name] for name in missing if name in earlier})
-
-
-def _value(config: Any, key: str) -> Any:
-    for name in key.split('.'):
-        config = config.get(name) if config else None
-    return config

@@ -1,9 +1,10 @@
 """Training, from a config and a data folder to a work directory."""
 
-import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +24,22 @@ from swin_dense.apis.build import (
 from swin_dense.apis.initialise import initialise
 from swin_dense.apis.minutes import steps_in
 from swin_dense.apis.options import TrainOptions
+from swin_dense.apis.recipe import choose, chosen_config, hardware_of
 from swin_dense.compat.failures import explain_model_failures
-from swin_dense.config.auto import Hardware, choose_recipe
 from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
-from swin_dense.config.keys import check_keys
 from swin_dense.config.own_data import annotation_digest, check_own_data
 from swin_dense.config.plan import Batch, plan_batch, plan_length
-from swin_dense.config.read import override, read_config
-from swin_dense.config.recipe import Recipe, follow_trained_model, recipe_config
+from swin_dense.config.read import read_config
 from swin_dense.config.size import set_image_size, warn_if_vanishing
 from swin_dense.config.stored import refuse_planted_code
 from swin_dense.config.task import task_of
-from swin_dense.config.tree import as_plain
+from swin_dense.config.tree import as_plain, value_at
 from swin_dense.config.write import write_config
-from swin_dense.data.discover import read_folder
-from swin_dense.data.spec import DatasetSpec
+from swin_dense.data.spec import DatasetSpec, quoted
 from swin_dense.engine import checkpoints
 from swin_dense.engine.dataset import seed_everything
-from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, free_memory, process_group
+from swin_dense.engine.devices import choose_device, choose_precision, explain_memory_errors, process_group
 from swin_dense.engine.log import log_file, logging_to
 from swin_dense.engine.report import write_json
 from swin_dense.engine.resume import check_resumable, warn_if_inexact
@@ -51,7 +49,6 @@ from swin_dense.errors import UserError, logger
 from swin_dense.files import make_folder
 from swin_dense.inference.model import score_in_tiles
 from swin_dense.weights.read import Checkpoint, read_checkpoint
-from swin_dense.weights.sources import DownloadError, resolve
 
 
 def train(
@@ -62,13 +59,15 @@ def train(
     load_from: str | None = None,
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    started: float | None = None,
     **options: Any,
 ) -> dict[str, float | None]:
     """Train, and return the metrics of the last validation. `options` are the fields of `TrainOptions`.
 
-    Without a `config`, one is chosen from the `data` and the hardware.
+    Without a `config`, one is chosen from the `data` and the hardware. `minutes` count from the call, or from the
+    `time.monotonic()` at which the user `started` to wait.
     """
-    cfg_options = dict(cfg_options or {})
+    started, cfg_options = started or time.monotonic(), dict(cfg_options or {})
     chosen = TrainOptions(**options).with_length_from(cfg_options)
     if not config:  # The data is read before there is a config to change.
         reading = {key.removeprefix('data.'): cfg_options.pop(key) for key in list(cfg_options) if key[:5] == 'data.'}
@@ -82,14 +81,16 @@ def train(
     folder = Path(work_dir or stated_folder or Path('work_dirs', stated.experiment_name))
     previous = _previous_run(folder, resume, stated)
     chosen = chosen.for_run(stated, cfg_options, previous)
+    if previous and not (config or chosen.recipe):
+        raise UserError(f'{previous.source} was trained from a config. Name that, or its config.py, to resume it.')
     load_from = previous.meta['config'].get('load_from') if previous else load_from  # for the record
 
     target, level = choose_device(device), stated.get('log_level')
     with process_group(target, stated), logging_to(level=level):
-        settings, spec, reasons = stated, None, list[str]()
-        if not config:
-            chosen, spec, reasons = _choose(chosen, target, load_from, previous)
-            settings = _chosen_config(chosen, stated.experiment_name, cfg_options)
+        spec, reasons, read = None, list[str](), cache(read_any_checkpoint)
+        if not (config or previous):
+            chosen, spec, reasons = choose(chosen, hardware_of(target), load_from, read)
+        settings = stated if config else chosen_config(chosen, stated.experiment_name, cfg_options)
         settings.update({'load_from': load_from} if load_from else {})
         batch = _plan_batch(settings, chosen)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'), cfg_options)
@@ -102,8 +103,11 @@ def train(
             for reason in reasons:
                 logger.info(reason)
             _apply_options(settings, chosen, previous)
-            job = _prepare(settings, chosen, batch, target, previous, spec)
-            del previous  # The runner lets go of it once it is loaded.
+            spec, datasets = _read_data(settings, previous, spec, read)
+            _check_class_counts(settings, cfg_options, datasets['train'].metainfo['classes'])
+            job = _prepare(settings, chosen, batch, target, previous, datasets, read)
+            _plan(job, settings, chosen, batch, spec, started)
+            del previous, read  # The runner lets go of a checkpoint once it is loaded.
             return _run(settings, job, folder, config_file)
 
 
@@ -126,46 +130,6 @@ def _without_config(options: TrainOptions, work_dir: str | Path | None) -> dict[
     if not (options.data or work_dir):
         raise UserError('Name your images and labels with --data DIR, or a config.')
     return {'experiment_name': Path(options.data or work_dir or '').expanduser().resolve().name}
-
-
-def _choose(
-    options: TrainOptions, device: torch.device, load_from: str | None, previous: Checkpoint | None
-) -> tuple[TrainOptions, DatasetSpec | None, list[str]]:
-    """The options with a recipe. A new one comes with the data that was read for it, and with its reasons."""
-    if previous and not options.recipe:
-        raise UserError(f'{previous.source} was trained from a config. Name that, or its config.py, to resume it.')
-    if previous:
-        return options, None, []
-    if not options.data:
-        raise UserError('Name your images and labels with --data DIR, or a config.')
-    spec = read_folder(options.data, **options.data_options)
-    spec.raise_on_errors()
-    free = free_memory(device)
-    recipe, reasons = choose_recipe(spec, Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1))
-    stated = {'Length': options.minutes or options.iters or options.epochs, 'Batch': options.batch_size}
-    reasons = [reason for reason in reasons if not stated.get(reason.partition(':')[0])]
-    if load_from:
-        follow_trained_model(recipe, read_any_checkpoint(load_from), str(load_from))
-        reasons = [reason for reason in reasons if not reason.startswith(('Model', 'Anchors'))]
-        reasons.insert(0, f'Model: {recipe.config}, as in {load_from}.')
-    elif recipe.start:
-        try:
-            resolve(recipe.start)
-            reasons.append(f'First weights: the whole trained model {recipe.start}.')
-        except DownloadError as error:
-            recipe.start = None
-            reasons.append(f"First weights: ImageNet's backbone, since the trained model cannot be fetched. {error}")
-    return replace(options, recipe=all_gather_object(asdict(recipe))[0]), spec, reasons
-
-
-def _chosen_config(options: TrainOptions, name: str, cfg_options: Mapping[str, Any]) -> Config:
-    config = recipe_config(Recipe(**options.recipe or {}))
-    config.experiment_name = name
-    override(config, cfg_options)
-    check_keys(config)
-    for key in config.keys() & {'work_dir', 'resume', 'launcher', 'log_level', 'env_cfg'}:
-        raise UserError(f'{key} is read before a config has been chosen. Use the option of its name, or give a config.')
-    return config
 
 
 def _plan_batch(config: Config, options: TrainOptions) -> Batch:
@@ -192,17 +156,26 @@ def _apply_options(config: Config, options: TrainOptions, previous: Checkpoint |
         config.randomness.seed = previous.meta['config']['randomness']['seed'] if previous else sync_random_seed()
 
 
+def _check_class_counts(config: Config, cfg_options: Mapping[str, Any], classes: list[str]) -> None:
+    """Refuse a stated `num_classes` that fitting the model to the data has overwritten."""
+    for key, count in cfg_options.items():
+        if key.endswith('.num_classes') and value_at(config, key) not in (count, None):
+            raise UserError(
+                f'{key}={count} cannot be obeyed: the model is sized for the {len(classes)} classes of its data, '
+                f'{quoted(classes)}. Leave it out.'
+            )
+
+
 def _prepare(
     config: Config,
     options: TrainOptions,
     batch: Batch,
     device: torch.device,
     previous: Checkpoint | None,
-    spec: DatasetSpec | None,
+    datasets: Mapping[str, Any],
+    read: Callable[[str], Checkpoint],
 ) -> Job:
-    """Fit `config` to the data and the options, and build what it then describes. After this it does not change."""
-    stages = ['train', 'val'][: 2 if config.get('val_dataloader') and config.get('val_cfg', {}) is not None else 1]
-    spec, datasets = _read_data(config, stages, previous, spec)
+    """Build the loaders and the model, with its first weights."""
     classes, synchronised = list(datasets['train'].metainfo['classes']), batch.processes > 1 and device.type == 'cuda'
     loaders = build_loaders(config, datasets, device, batch.accumulation)
     precision = choose_precision(config, device, options.precision)
@@ -214,26 +187,30 @@ def _prepare(
     seed_everything(config.randomness.seed)
     model = build_model(config, synchronised, full_outputs)
     if not previous:
-        initialise(model, config, classes)
-    if config.get('tile') and 'val' in stages:
+        initialise(model, config, classes, read)
+    if config.get('tile') and 'val' in datasets:
         score_in_tiles(model, config, 'val', classes)
-    job = Job(model.to(device), loaders, precision, {'config': config.experiment_name}, previous)
+    return Job(model.to(device), loaders, precision, {'config': config.experiment_name}, previous)
 
-    epoch = len(loaders['train']) // batch.accumulation
+
+def _plan(
+    job: Job, config: Config, options: TrainOptions, batch: Batch, spec: DatasetSpec | None, started: float
+) -> None:
+    """Give the run its length. After this `config` does not change."""
+    epoch, device = len(job.loaders['train']) // batch.accumulation, next(job.model.parameters()).device
     if options.minutes and not options.iters:
-        steps, interval = steps_in(options.minutes, config, job, batch.accumulation)
+        steps, interval = steps_in(options.minutes, started, config, job, batch.accumulation)
         options = replace(options, iters=steps, val_interval=interval)
     steps = plan_length(config, epoch, options.epochs, options.iters)
     if options.minutes:
         config.train_cfg.val_interval = max(config.train_cfg.val_interval, options.val_interval or 1)
     _describe(job, config, options, batch, spec)
-    if previous:
-        check_resumable(previous, job.meta, job.training, steps)
+    if job.checkpoint:
+        check_resumable(job.checkpoint, job.meta, job.training, steps)
     plan, rate = f'{steps} steps of {batch}, {steps / epoch:.3g} epochs', config.optim_wrapper.optimizer.get('lr', 0)
-    logger.info(f'Plan: {plan}; learning rate {rate:.3g}; {precision} on {device}')
+    logger.info(f'Plan: {plan}; learning rate {rate:.3g}; {job.precision} on {device}')
     data = spec.root if spec else config.train_dataloader.dataset.type
-    job.shown |= {'data': data, 'plan': plan, 'device': f'{device}, {precision}'}
-    return job
+    job.shown |= {'data': data, 'plan': plan, 'device': f'{device}, {job.precision}'}
 
 
 def _describe(job: Job, config: Config, options: TrainOptions, batch: Batch, spec: DatasetSpec | None) -> None:
@@ -256,9 +233,10 @@ def _describe(job: Job, config: Config, options: TrainOptions, batch: Batch, spe
 
 
 def _read_data(
-    config: Config, stages: list[str], previous: Checkpoint | None, spec: DatasetSpec | None
+    config: Config, previous: Checkpoint | None, spec: DatasetSpec | None, read: Callable[[str], Checkpoint]
 ) -> tuple[DatasetSpec | None, dict[str, Any]]:
     """The data folder, if a stage reads it, and each stage's data set. The model is sized for their classes."""
+    stages = ['train', 'val'][: 2 if config.get('val_dataloader') and config.get('val_cfg', {}) is not None else 1]
     task = task_of(config)
     fit_channel_order(config, previous)
     if splits := tuple(stage for stage in stages if folders(config, stage)):
@@ -270,7 +248,7 @@ def _read_data(
         if previous:
             follow_checkpoint(config, previous, training=True)
         else:
-            fit_bands(config, spec, read_any_checkpoint)
+            fit_bands(config, spec, read)
     datasets = {'train': build_dataset(config, 'train', spec)}
     classes = list(datasets['train'].metainfo.get('classes') or ())
     if classes and 'train' not in splits:

@@ -1,6 +1,7 @@
 """Train a detector or a segmenter."""
 
 import argparse
+import time
 
 from swin_dense.cli.data_options import add_data_options, data_options
 from swin_dense.cli.options import add_run_options, cfg_options, check_run_paths, positive
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument('--epochs', type=positive, metavar='N', help='passes over the data; rescales the schedule')
     length.add_argument('--iters', type=positive, metavar='N', help='optimiser steps; rescales the schedule')
-    length.add_argument('--minutes', type=float, metavar='N', help='as many steps as the first ones show to fit')
+    length.add_argument('--minutes', type=float, metavar='N', help='the time that the whole command should take')
     parser.add_argument('--image-size', type=positive, metavar='N', help='the long side of a training input')
     parser.add_argument('--lr', type=float, metavar='X', help="the learning rate, before the config's multipliers")
     parser.add_argument(
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    started = time.monotonic()  # The imports take seconds.
     check_run_paths(args)
     if args.load_from and not args.resume:
         check_source(args.load_from)
@@ -60,4 +62,5 @@ def run(args: argparse.Namespace) -> None:
         'precision',
     ]
     options = {name: getattr(args, name) for name in [*names, 'patience', 'max_detections', 'tensorboard']}
-    train(args.config, args.work_dir, data_options=data_options(args), cfg_options=cfg_options(args), **options)
+    options |= dict(data_options=data_options(args), cfg_options=cfg_options(args), started=started)
+    train(args.config, args.work_dir, **options)

@@ -12,6 +12,8 @@ from swin_dense.data.bands import fit_reader
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.data.statistics import finest_detail
 
+Reasons = Iterator[tuple[str, str]]  # the name of a choice, and what was chosen and why
+
 
 class Budget(NamedTuple):
     """What a kind of device can afford."""
@@ -41,18 +43,18 @@ class Hardware:
     cores: int = 1
 
 
-def choose_recipe(spec: DatasetSpec, hardware: Hardware) -> tuple[Recipe, list[str]]:
-    """The recipe, and a sentence for each choice."""
+def choose_recipe(spec: DatasetSpec, hardware: Hardware) -> tuple[Recipe, dict[str, str]]:
+    """The recipe, and the reason for each choice."""
     kind, device = 'semantic' if spec.task == 'semantic' else 'objects', 'gpu' if hardware.free_bytes else 'cpu'
     budget = _BUDGETS[device, kind]
     recipe = Recipe(budget.config, start=budget.start)
     why = 'narrow heads, for a CPU' if device == 'cpu' else 'the full model, for a GPU'
-    reasons = [f'Model: {budget.config}, since the labels are {spec.task}; {why}.']
+    reasons = [('Model', f'{budget.config}, since the labels are {spec.task}; {why}.')]
     reasons += _choose_size(recipe, spec, budget, kind)
     reasons += _choose_for_objects(recipe, spec) if kind == 'objects' else ()
     reasons += _cheapen_steps(recipe, spec) if (device, kind) == ('cpu', 'objects') else ()
     reasons += _choose_batch_and_length(recipe, spec, budget, hardware, kind)
-    return recipe, reasons
+    return recipe, dict(reasons)
 
 
 def _median_size(spec: DatasetSpec) -> tuple[float, float]:
@@ -60,7 +62,7 @@ def _median_size(spec: DatasetSpec) -> tuple[float, float]:
     return float(long), float(short)
 
 
-def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str) -> Iterator[str]:
+def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str) -> Reasons:
     """Shrink images to the budget, but no further than their finest detail allows. Crop what is then too large."""
     (long, short), detail = _median_size(spec), finest_detail(spec)
     affordable, needed = math.sqrt(budget.pixels / (long * short)), _ENOUGH[kind] / (detail * long)
@@ -73,7 +75,7 @@ def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str) -
     side = 32 * round(math.sqrt(budget.pixels) / 32)
     if factor * long > budget.longest:
         recipe.crop, recipe.tile = side, 2 * side
-        yield f'Size: crops of {side} at full resolution, and prediction in tiles of {recipe.tile}, since {seen}.'
+        yield 'Size', f'crops of {side} at full resolution, and prediction in tiles of {recipe.tile}, since {seen}.'
         return
     if kind == 'objects' and 1 > factor > 1.15 * needed and factor * short > 256:
         factor = 32 * (factor * short // 32) / short  # Inputs are padded to a multiple of 32, which costs as pixels do.
@@ -81,34 +83,34 @@ def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str) -
     if kind == 'semantic' or factor**2 * long * short > 1.5 * budget.pixels:
         recipe.crop = min(side, 32 * math.ceil(factor * short / 32))
     crops = f', in crops of {recipe.crop} that seek out each class' if recipe.crop else ''
-    yield f'Size: {factor * long:.0f}x{factor * short:.0f}{crops}, since {seen}.'
+    yield 'Size', f'{factor * long:.0f}x{factor * short:.0f}{crops}, since {seen}.'
 
 
-def _choose_for_objects(recipe: Recipe, spec: DatasetSpec) -> Iterator[str]:
+def _choose_for_objects(recipe: Recipe, spec: DatasetSpec) -> Reasons:
     long, short = _median_size(spec)
     small = finest_detail(spec) * long * (recipe.scale[1] / short if recipe.scale else 1)
     if small < 28:
         # An anchor is this many strides wide, and the finest stride is 4.
         recipe.anchors = [max(2, round(small / 4)), 8][: 1 if recipe.start else 2]  # A trained head has one size.
-        yield f'Anchors: from {4 * recipe.anchors[0]} pixels and not 32, since small objects span {small:.0f}.'
+        yield 'Anchors', f'from {4 * recipe.anchors[0]} pixels and not 32, since small objects span {small:.0f}.'
     most = max(len(sample.instances) for samples in spec.splits.values() for sample in samples)
     if most > 66:
         recipe.max_detections = 50 * math.ceil(1.5 * most / 50)
-        yield f'Detections: up to {recipe.max_detections}, since an image holds up to {most} objects.'
+        yield 'Detections', f'up to {recipe.max_detections}, since an image holds up to {most} objects.'
 
 
-def _cheapen_steps(recipe: Recipe, spec: DatasetSpec) -> Iterator[str]:
+def _cheapen_steps(recipe: Recipe, spec: DatasetSpec) -> Reasons:
     """On a CPU, a detector gains more from further steps than from further layers."""
     recipe.box_convs = 2
     # ImageNet's first stages suit photographs. Other bands or depths have to be learnt there.
     if not fit_reader([sample.path for sample in spec.splits['train']]).scaling:
         recipe.frozen_stages = 2
-        yield 'Frozen: the first two stages of the backbone, which leaves time for more steps.'
+        yield 'Frozen', 'the first two stages of the backbone, which leaves time for more steps.'
 
 
 def _choose_batch_and_length(
     recipe: Recipe, spec: DatasetSpec, budget: Budget, hardware: Hardware, kind: str
-) -> Iterator[str]:
+) -> Reasons:
     images, (long, short) = len(spec.splits['train']), _median_size(spec)
     pixels = long * short * (recipe.scale[1] / short if recipe.scale else 1) ** 2
     if hardware.free_bytes:
@@ -118,9 +120,9 @@ def _choose_batch_and_length(
         recipe.batch_size, recipe.with_cp = max(2, min(fitting, 8, images // 4)), fitting < 2
         recipe.workers = min(hardware.cores - 1, 4)
         saving = ', recomputing activations' if recipe.with_cp else ''
-        yield f'Batch: {recipe.batch_size}{saving}, for {hardware.free_bytes / 2**30:.0f} GiB and {images} images.'
+        yield 'Batch', f'{recipe.batch_size}{saving}, for {hardware.free_bytes / 2**30:.0f} GiB and {images} images.'
     else:
-        yield 'Batch: 2 in float32, since a CPU gains little from a larger one, and its fast paths are for float32.'
+        yield 'Batch', '2 in float32, since a CPU gains little from a larger one, and its fast paths are for float32.'
     inputs = images * max(1, pixels / recipe.crop**2 if recipe.crop else 1)
     recipe.steps = int(np.clip(round(_PASSES * inputs / recipe.batch_size, -2), *budget.steps))
-    yield f'Length: {recipe.steps} steps for {images} images. --minutes sets another.'
+    yield 'Length', f'{recipe.steps} steps for {images} images. --minutes sets another.'

@@ -46,3 +46,10 @@ def differences(old: Any, new: Any, key: str) -> Iterator[str]:
             yield from differences(*pair, f'{key}.{index}')
     elif old != new:
         yield f'{key} (was {old!r:.60}, now {new!r:.60})'
+
+
+def value_at(tree: Any, key: str) -> Any:
+    """What a dotted `key` names, or None."""
+    for name in key.split('.'):
+        tree = (tree[int(name)] if isinstance(tree, list | tuple) else tree.get(name)) if tree else None
+    return tree

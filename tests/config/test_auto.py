@@ -48,7 +48,7 @@ def test_objects_never_vanish_and_the_input_stays_affordable(photo, seed, free):
     assert (recipe.crop**2 if recipe.crop else width * height * factor**2) <= 1.55 * (896 if free else 384) ** 2
     assert bool(recipe.tile) == (recipe.scale is None) and (recipe.max_detections or 100) >= 1.5 * count
     assert 4 * min(recipe.anchors or [8]) <= 1.35 * max(side * factor, 6)
-    assert {'Model', 'Size', 'Batch', 'Length'} <= {reason.partition(':')[0] for reason in reasons}
+    assert {'Model', 'Size', 'Batch', 'Length'} <= reasons.keys()
 
 
 def test_only_photographs_freeze_the_first_stages(photo, tmp_path):

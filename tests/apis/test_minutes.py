@@ -1,0 +1,34 @@
+import pytest
+
+from swin_dense.apis import minutes
+from swin_dense.apis.train import train
+from swin_dense.fast.det.mask_heads import FastFCNMaskHead
+from tests.processes import read
+
+
+@pytest.mark.parametrize(('spent', 'steps'), [(0, 40), (6, 34), (500, 30)])
+def test_starting_and_validating_count_but_leave_half_for_training(monkeypatch, spent, steps):
+    monkeypatch.setattr(minutes, '_time_step', lambda *_: 10)
+    monkeypatch.setattr(minutes, '_time_validation', lambda *_: 200 - minutes._WRITING_SECONDS)
+    monkeypatch.setattr(minutes.time, 'monotonic', lambda: 1 + 10 * spent)
+    job = type('Job', (), {'loaders': {'val': None}})
+    assert minutes.steps_in(10, 1, None, job, 1) == (steps, steps)
+
+
+def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path, monkeypatch):
+    rois, forward = [], FastFCNMaskHead.forward
+
+    def counted(head, maps):
+        rois.extend([len(maps)] * head.training)
+        return forward(head, maps)
+
+    monkeypatch.setattr(FastFCNMaskHead, 'forward', counted)
+    options = {f'model.train_cfg.rcnn.{stage}.sampler.num': 128 for stage in range(3)}
+    train(
+        work_dir=tmp_path,
+        minutes=1e-4,
+        cfg_options=options | {'model.train_cfg.rpn_proposal.max_per_img': 99},
+        **tiny['det'],
+    )
+    assert read(tmp_path / 'last.pth')['training']['step'] == 1
+    assert rois[0] > 2 * rois[-3] > 0  # The first stage, on the same batch.
