@@ -81,10 +81,11 @@ def proposal_losses(
     targets = torch.where(positive[..., None], objects.matched(matches), chosen)
     targets = head.bbox_coder.encode(chosen.flatten(0, 1), targets.flatten(0, 1))
     logits, moves = (pick(_flatten(x, width), places).flatten(0, 1) for x, width in ((scores, 1), (deltas, 4)))
-    weights = positive.view(-1, 1).float().expand(-1, 4)
+    # Given weights, mmdet's box losses would wait for the device to say whether any is positive.
+    errors = head.loss_bbox(moves, targets, reduction_override='none')
     return dict(
         loss_rpn_cls=head.loss_cls(logits, positive.view(-1, 1).long(), used.view(-1, 1), count),
-        loss_rpn_bbox=head.loss_bbox(moves, targets, weights, count),
+        loss_rpn_bbox=(errors * positive.view(-1, 1)).sum() / count,
     )
 
 

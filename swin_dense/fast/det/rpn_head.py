@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from mmdet.models import CrossEntropyLoss, RPNHead
+from mmdet.models import CrossEntropyLoss, L1Loss, RPNHead, SmoothL1Loss
 from mmdet.models.task_modules import AnchorGenerator
 from mmdet.registry import MODELS
 from mmengine import ConfigDict
@@ -101,6 +101,8 @@ class FastRPNHead(FastDecoding, RPNHead):
             and scores.dtype == torch.float32
             and is_covered(self.assigner, self.sampler)
             and type(self.loss_cls) is CrossEntropyLoss
+            and type(self.loss_bbox) in (L1Loss, SmoothL1Loss)
+            and self.loss_bbox.reduction == 'mean'
             and not (self.reg_decoded_bbox or self.sampler.add_gt_as_proposals or self.train_cfg['pos_weight'] > 0)
         )
         return choose('RPN loss', scores, covered, [self.loss_cls, self.loss_bbox])
