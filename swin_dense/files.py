@@ -41,6 +41,12 @@ def write_atomically(path: Path, when_whole: Callable[[Path], object] | None = N
         raise WriteError(f'Cannot write {path}: {error.strerror or error}. Any earlier copy is unchanged.') from error
 
 
+def cache_folder() -> Path:
+    """Where downloads and the kernels' verdicts are kept."""
+    default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'swin_dense')
+    return Path(os.path.expanduser(os.environ.get('SWIN_DENSE_CACHE') or default))
+
+
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

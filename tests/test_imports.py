@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 ORDER = """
     __version__ errors wording files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
     inference.result apis.tiling inference.threads inference.video inference.jobs inference.inputs inference.base
-    inference.export fast.layers backbone fast.twins fast.det fast.seg
+    inference.export fast.layers backbone fast.twins fast.det fast.seg fast.trial.cases
     config engine det seg apis.build inference apis
     benchmark cli __main__
 """.split()  # noqa: SIM905
@@ -42,7 +42,7 @@ def test_imports_point_downwards():
     for path in set(PACKAGE.rglob('*.py')) - {PACKAGE / '__init__.py'}:
         home = entry(path.relative_to(PACKAGE).with_suffix('').parts)
         allowed = set(ORDER[: ORDER.index(home) + 1])
-        if home != 'benchmark':
+        if home not in ('benchmark', 'fast.trial.cases'):
             allowed -= {'det', 'seg', 'fast.det', 'fast.seg'} - {home, f'fast.{home}'}  # reached through `tasks` only
         for library, *rest in imports(path):
             upwards = library == 'swin_dense' and rest and entry(rest) not in allowed

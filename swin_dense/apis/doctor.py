@@ -1,5 +1,6 @@
 """What is installed, and whether it works."""
 
+import os
 import platform
 from collections.abc import Callable
 from importlib import import_module
@@ -10,8 +11,10 @@ import torch
 from swin_dense import __version__
 from swin_dense.compat.operators import is_compiled_mmcv
 from swin_dense.engine.devices import choose_device
-from swin_dense.fast.choose import choose
+from swin_dense.errors import UserError
+from swin_dense.fast.choose import SWITCH, card_on_trial, choose
 from swin_dense.fast.conv import convolve
+from swin_dense.fast.trial import machine
 from swin_dense.swin.model import SwinTransformer
 
 _PACKAGES = (
@@ -29,21 +32,35 @@ _PACKAGES = (
 )
 
 
-def examine(device_name: str | None) -> bool:
+def examine(device_name: str | None, again: bool = False) -> bool:
     device = choose_device(device_name)
     facts = {'swin_dense': __version__, 'python': platform.python_version()}
     facts |= {name: found for name in _PACKAGES if (found := _version(name))}
     hardware = torch.cuda.get_device_name(device) if device.type == 'cuda' else torch.backends.cpu.get_cpu_capability()
     facts['device'] = f'{device} ({hardware}), {torch.get_num_threads()} threads'
     facts['operators'] = 'compiled mmcv' if is_compiled_mmcv() else "swin_dense's, on torchvision"
+    if card := card_on_trial(device):
+        card.settle(again)
+        facts |= {'driver': f'{card.setup["driver"]}, CUDA {torch.version.cuda}', 'verdicts': str(card.path)}
+    elif again:
+        raise UserError(f'--again repeats the trial of the GPU kernels, and there is none: {_why_no_trial(device)}.')
+    else:
+        facts['trial'] = f'none ({_why_no_trial(device)})'
     like = torch.empty(0, device=device)
     facts['attention'] = '{1} ({2})'.format(*SwinTransformer(32, [1], [1], out_indices=[0]).choices(like)[0])
     facts['convolutions'] = '{1} ({2})'.format(*choose('convolutions', like))
     for name, fact in facts.items():
         print(f'{name:16}{fact}')
+    if card:
+        print(f'\n{"kernel":28}{"verdict":11}time with it and without it')
+        print(*(f'{row:28}{outcome:11}{detail}' for row, (outcome, detail) in card.verdicts.items()), '', sep='\n')
 
     checks = {'backbone': _backbone, 'convolution': _convolution, 'NMS, RoIAlign': _operators}
     return all([_passes(name, check, device) for name, check in checks.items()])
+
+
+def _why_no_trial(device: torch.device) -> str:
+    return machine.card_obstacle(device) or f'{SWITCH}={os.environ.get(SWITCH)} decides'
 
 
 def _version(name: str) -> str:

@@ -13,6 +13,7 @@ from mmengine.dist import all_gather_object
 from mmengine.optim import build_optim_wrapper
 
 from swin_dense.apis.build import build_loaders, building
+from swin_dense.engine.devices import agree_on_kernels
 from swin_dense.engine.loading import stop_workers
 from swin_dense.engine.loop import plain_worker_errors
 from swin_dense.engine.param_groups import optimiser_settings
@@ -46,6 +47,7 @@ def steps_in(minutes: float, started: float, config: Config, job: Job, accumulat
 def _time_step(config: Config, job: Job, budget: float) -> float:
     """The seconds that a training batch takes. The model is left as it was."""
     model: Any = job.model
+    agree_on_kernels(model)
     device = next(model.parameters()).device
     weights = {key: value.to('cpu', copy=True) for key, value in model.state_dict().items()}
     (loader,) = build_loaders(config, {'train': job.loaders['train'].dataset._dataset}, device).values()  # type: ignore[attr-defined]

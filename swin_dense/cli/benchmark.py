@@ -119,7 +119,10 @@ def _check(args: argparse.Namespace) -> None:
 def _time(args: argparse.Namespace, device: Any) -> list[dict]:
     from swin_dense.benchmark.timing import Settings, keeping_processes
     from swin_dense.data.synthetic import make_instances, make_semantic
+    from swin_dense.fast.choose import card_on_trial
 
+    if card := card_on_trial(device):
+        card.settle()  # before anything is timed
     print('Medians, with the range over the rounds.')
     results, on_gpu = [], device.type == 'cuda'
     with TemporaryDirectory() as folder, keeping_processes() if on_gpu else nullcontext():

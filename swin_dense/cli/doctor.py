@@ -1,4 +1,4 @@
-"""Print the versions, the device and the back ends in use, and check that they compute correctly."""
+"""Print the versions, the device and the verdicts on its kernels, and check that they compute correctly."""
 
 import argparse
 
@@ -9,6 +9,7 @@ from swin_dense.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', nargs='?', help='also show the classes and fast paths that this config gets, and why')
     parser.add_argument('--device', metavar='D', help='cpu, cuda or cuda:N (default: a GPU if there is one)')
+    parser.add_argument('--again', action='store_true', help='repeat the trial of the GPU kernels')
     add_cfg_options(parser)
 
 
@@ -17,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError('--cfg-options changes a config. Name one: swin-dense doctor CONFIG.')
     from swin_dense.apis.doctor import examine
 
-    healthy = examine(args.device)
+    healthy = examine(args.device, args.again)
     if args.config:
         # Imported here, because an installation of the backbone alone may not be able to.
         from swin_dense.apis.choices import describe_choices

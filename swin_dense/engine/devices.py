@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import all_reduce
-from torch import distributed
+from mmengine.dist import all_gather_object, all_reduce
+from torch import distributed, nn
 
 from swin_dense.errors import UserError
+from swin_dense.fast.choose import card_on_trial
 from swin_dense.ops.tf32 import true_float32
 
 GUARDED = (None, 'OptimWrapper', 'AmpOptimWrapper')  # the wrappers whose place ours takes
@@ -85,6 +86,18 @@ def largest_of_all(number: int) -> int:
     shared = torch.tensor(int(number))
     all_reduce(shared, 'max', *_host_groups)
     return int(shared)
+
+
+def agree_on_kernels(model: nn.Module) -> None:
+    """Hold the trial if the card has had none, and keep what passed in all processes. Each of them must call this."""
+    device = next(model.parameters()).device
+    if device.type == 'cpu' or not any(hasattr(module, 'choices') for module in model.modules()):
+        return
+    if card := card_on_trial(device):
+        card.settle()
+    everyone = all_gather_object(card.verdicts if card else {})
+    if card:
+        card.agree(everyone)
 
 
 def choose_precision(config: Config, device: torch.device, asked: str | None) -> str:

@@ -26,7 +26,7 @@ from swin_dense.config.data import PARTS, metrics_of
 from swin_dense.config.parts import scoped
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.engine import checkpoints, optimiser, progress
-from swin_dense.engine.devices import autocast
+from swin_dense.engine.devices import agree_on_kernels, autocast
 from swin_dense.engine.loading import stop_workers
 from swin_dense.engine.log import quieten_mmengine
 from swin_dense.engine.loop import StepLoop, plain_worker_errors
@@ -141,6 +141,7 @@ class SwinRunner(Runner):
         """Train or test, and return the metrics of the last evaluation."""
         device = next(self.model.parameters()).device
         with self.cleanup, plain_worker_errors(), true_float32(device):
+            agree_on_kernels(self.model)
             if 'train' in self.job.loaders:
                 self.train()
             else:

@@ -6,8 +6,6 @@ The paths are 'plain' (the stock or reference code), 'cpu' (tuned for float32), 
 
 import os
 from collections.abc import Callable, Container, Iterable
-from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from swin_dense.errors import UserError
+from swin_dense.fast.trial import machine
+from swin_dense.fast.trial.verdicts import Card, card_of
 from swin_dense.ops.modes import HAS_FAST_PATHS, computing_dtype, is_eager
 
 SWITCH = 'SWIN_DENSE_KERNELS'
-# Set this to True once `make gpu` has passed on a real GPU.
-_ON_BY_DEFAULT = False
 LARGEST_WINDOW, WIDEST_HEAD = 12, 64
 
 # The fast paths of each operation. The first that can run is taken.
@@ -82,7 +80,7 @@ def choose(
         if path == without:
             continue
         obstacle, reason = _REQUIREMENTS[path]
-        if found := obstacle(x):
+        if found := (path == 'triton' and _objection(operation, x.device, computing_dtype(x))) or obstacle(x):
             obstacles.append(found)
         elif found := interference(skipped, kinds):
             return Choice(operation, 'plain', found)
@@ -98,7 +96,7 @@ def choose_for_swin(
     operation = 'Swin blocks'
     if attention == 'torch':
         return Choice(operation, 'plain', "attention='torch'")
-    if attention == 'auto' and (grid.is_cpu or not are_kernels_wanted(grid.device)):
+    if attention == 'auto' and (grid.is_cpu or not HAS_FAST_PATHS):
         return choose(operation, grid, skipped=skipped, kinds=kinds)
     reason: str | None
     if not HAS_FAST_PATHS:
@@ -108,7 +106,8 @@ def choose_for_swin(
         reason = 'the kernels cannot be exported'
     else:
         dtype = computing_dtype(grid)
-        reason = interference(skipped, kinds) or attention_obstacle(grid.device, dtype, window, head_width)
+        reason = _objection(operation, grid.device, dtype) if attention == 'auto' else None
+        reason = reason or interference(skipped, kinds) or attention_obstacle(grid.device, dtype, window, head_width)
     if reason and attention == 'triton':
         raise UserError(f"attention='triton' cannot run: {reason}. Use attention='auto'.")
     if reason and not grid.is_cpu:
@@ -139,9 +138,9 @@ def is_cpu_float32(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and is_eager() and not torch.is_autocast_enabled('cpu')
 
 
-def are_kernels_wanted(device: torch.device) -> bool:
-    """Whether the kernels should run unasked. On a CPU that takes the switch, and Triton's interpreter."""
-    return os.environ.get(SWITCH, '1' if _ON_BY_DEFAULT and device.type == 'cuda' else '0') == '1'
+def card_on_trial(device: torch.device) -> Card | None:
+    """The verdicts for `device`, unless the switch or the hardware leaves nothing to decide."""
+    return None if _switch() or not HAS_FAST_PATHS or machine.card_obstacle(device) else card_of(device)
 
 
 def attention_obstacle(device: torch.device, dtype: torch.dtype, window_size: int, head_width: int) -> str | None:
@@ -155,14 +154,22 @@ def attention_obstacle(device: torch.device, dtype: torch.dtype, window_size: in
 
 def _accelerator_obstacle(x: Tensor) -> str | None:
     """Under Triton's interpreter the CPU stands in for a GPU."""
-    interpreted = x.is_cpu and os.environ.get('TRITON_INTERPRET') == '1' and are_kernels_wanted(x.device)
+    interpreted = x.is_cpu and os.environ.get('TRITON_INTERPRET') == '1' and _switch() == '1'
     return None if interpreted or not (x.is_cpu or x.is_meta) else 'not on an accelerator'
 
 
-def _triton_obstacle(x: Tensor) -> str | None:
-    if are_kernels_wanted(x.device):
-        return _kernel_obstacle(x.device, x.dtype)
-    return f'the GPU kernels are off ({SWITCH}=1 turns them on)' if x.is_cuda else 'the kernels need an NVIDIA GPU'
+def _switch() -> str:
+    if (value := os.environ.get(SWITCH, '')) not in ('', '0', '1'):
+        raise UserError(f'{SWITCH} must be 1 (all GPU kernels) or 0 (none), not {value!r}. Unset, a trial decides.')
+    return value
+
+
+@torch.compiler.assume_constant_result
+def _objection(operation: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a kernel should not run unasked. On a CPU it takes the switch, and Triton's interpreter."""
+    if switch := _switch():
+        return None if switch == '1' else f'{SWITCH}=0'
+    return machine.card_obstacle(device) or card_of(device).objection(operation, dtype)
 
 
 def _kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -177,19 +184,7 @@ def _kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _gpu_obstacle(device: torch.device) -> str | None:
-    return _probe(device)
-
-
-@cache
-def _probe(device: torch.device) -> str | None:
-    if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
-        return 'the kernels need an NVIDIA GPU of compute capability 8.0 or later'
-    try:
-        # This builds Triton's own launcher, for which it needs a C compiler and Python's headers.
-        import_module('triton').runtime.driver.active.get_current_target()
-    except Exception as error:
-        return f'Triton cannot start ({type(error).__name__}: {error})'
-    return None
+    return machine.card_obstacle(device) or machine.triton_obstacle()
 
 
 _OLD_TORCH = 'PyTorch is older than 2.10'
@@ -200,7 +195,7 @@ _GLOBAL_HOOKS = [
 _REQUIREMENTS: dict[str, tuple[Callable[[Tensor], str | None], str]] = {
     'cpu': (lambda x: None if is_cpu_float32(x) else 'not float32 on a CPU', 'float32 on a CPU'),
     'chunked': (lambda x: None if x.is_cpu else 'not on a CPU', 'on a CPU'),
-    'triton': (_triton_obstacle, 'the GPU kernels are on and cover it'),
+    'triton': (lambda x: _kernel_obstacle(x.device, x.dtype), 'the GPU kernels are on and cover it'),
     'accelerator': (_accelerator_obstacle, 'on an accelerator'),
     'cuda': (lambda x: None if x.is_cuda and not torch.version.hip else 'not on an NVIDIA GPU', 'on an NVIDIA GPU'),
     'portable': (lambda x: None, 'it suits any device'),

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from swin_dense.errors import UserError
+from swin_dense.files import cache_folder
 from swin_dense.weights.zoo import MODELS, UNRELEASED, imagenet_source
 
 Source = str | os.PathLike[str]
@@ -70,14 +71,8 @@ def _hub_mirror(url: str) -> str | None:
 
 def cache_path(url: str) -> Path:
     """Where the file at `url` is kept: one folder per URL, because many files share a name."""
-    default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache') / 'swin_dense'
     name = re.sub(r'[^\w.-]', '_', re.split('[?#]', url)[0].rpartition('/')[2]).strip('.') or 'checkpoint.pth'
-    return (_chosen_cache() or default.expanduser()) / hashlib.sha256(url.encode()).hexdigest()[:16] / name
-
-
-def _chosen_cache() -> Path | None:
-    folder = os.environ.get('SWIN_DENSE_CACHE')
-    return Path(folder).expanduser() if folder else None
+    return cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16] / name
 
 
 def _locate(checkpoint: Source) -> Path | str:
@@ -112,10 +107,10 @@ def _from_hub(repo: str, file: str | None) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    chosen = _chosen_cache()
+    chosen = os.environ.get('SWIN_DENSE_CACHE')
 
     def fetch(name: str) -> Path:
-        return Path(hf_hub_download(repo, name, cache_dir=chosen / 'hub' if chosen else None))
+        return Path(hf_hub_download(repo, name, cache_dir=cache_folder() / 'hub' if chosen else None))
 
     preferred, older = HUB_WEIGHTS
     try:

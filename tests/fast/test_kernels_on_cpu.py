@@ -18,6 +18,7 @@ from swin_dense.fast.cuda.fold import fold
 from swin_dense.fast.cuda.labels import label_image, taps_of
 from swin_dense.fast.cuda.operator import window_attention
 from swin_dense.fast.cuda.roi_align import Pooling, pool_pyramid
+from swin_dense.fast.trial import machine
 from swin_dense.swin import model
 from swin_dense.swin.layers import Block
 
@@ -27,7 +28,7 @@ SHARED_MEMORY = 99 * 1024
 
 
 @needs_triton
-@pytest.mark.parametrize('tests', ['test_backbone.py', 'test_operators.py', 'test_heads.py'])
+@pytest.mark.parametrize('tests', ['test_backbone.py', 'test_operators.py', 'test_heads.py', 'test_trial.py'])
 def test_under_the_interpreter(tests):
     """In a process of its own, because Triton reads the variable when it is imported."""
     command = [sys.executable, '-m', 'pytest', '-q', '--show-capture=no', Path(__file__).parents[1] / 'gpu' / tests]
@@ -139,9 +140,10 @@ def path_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda device: (9, 0))
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: None))
     monkeypatch.setitem(sys.modules, 'triton', SimpleNamespace(runtime=SimpleNamespace(driver=driver)))
-    monkeypatch.setattr(choose, '_probe', choose._probe.__wrapped__)
+    for name in ('card_obstacle', 'triton_obstacle'):
+        monkeypatch.setattr(machine, name, getattr(machine, name).__wrapped__)
     monkeypatch.setenv(choose.SWITCH, '1')
-    grid = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device('cuda'), dtype=torch.float32)
+    grid = SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, device=torch.device('cuda'), dtype=torch.float32)
     return lambda attention, window=7: (
         model.Stage([Block(8, 1, window, 4, 0)], None, False, attention).choose(grid).path
     )
@@ -149,24 +151,21 @@ def path_on_a_gpu(monkeypatch):
 
 def test_the_choice_on_a_gpu(path_on_a_gpu):
     assert list(map(path_on_a_gpu, ['torch', 'triton', 'auto'])) == ['plain', 'triton', 'triton']
-    assert path_on_a_gpu('auto', window=13) == 'plain'
+    assert path_on_a_gpu('auto', window=13) == 'accelerator'
 
 
-def test_the_switch_and_the_default(path_on_a_gpu, monkeypatch):
+def test_the_switch_does_not_overrule_the_config(path_on_a_gpu, monkeypatch):
     monkeypatch.setenv(choose.SWITCH, '0')
-    assert [path_on_a_gpu('auto'), path_on_a_gpu('triton')] == ['plain', 'triton']
-    monkeypatch.delenv(choose.SWITCH)
-    assert path_on_a_gpu('auto') == 'plain'
-    assert not choose.are_kernels_wanted(torch.device('cuda'))
+    assert [path_on_a_gpu('auto'), path_on_a_gpu('triton')] == ['accelerator', 'triton']
 
 
-def test_auto_is_plain_where_triton_cannot_start(path_on_a_gpu, monkeypatch):
+def test_auto_needs_no_kernel_where_triton_cannot_start(path_on_a_gpu, monkeypatch):
     def fail():
         raise RuntimeError('Failed to find C compiler.')
 
     sys.modules['triton'].runtime.driver.active.get_current_target = fail
-    assert path_on_a_gpu('auto') == 'plain'
+    assert path_on_a_gpu('auto') == 'accelerator'
     with pytest.raises(UserError, match='C compiler'):
         path_on_a_gpu('triton')
     monkeypatch.setitem(sys.modules, 'triton', None)
-    assert path_on_a_gpu('auto') == 'plain'
+    assert path_on_a_gpu('auto') == 'accelerator'

@@ -36,6 +36,8 @@ class Replays:
         backends, dtype = torch.backends, torch.is_autocast_enabled('cuda') and torch.get_autocast_dtype('cuda')
         modes = (dtype, backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)  # type: ignore[attr-defined]
         key = (repr(settings), modes, torch.is_inference_mode_enabled(), *((x.shape, x.dtype) for x in inputs))
+        # A replay chooses no paths, so this is what lets a long run start the trial, and then record the kernels.
+        key += (choose('Swin blocks', inputs[0]).path,)
         with torch.cuda.device_of(inputs[0]):
             return self.__dict__.setdefault('_graphs', GraphCache(CudaRecorder())).run(self, function, key, inputs)
 

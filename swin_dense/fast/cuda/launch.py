@@ -21,3 +21,9 @@ def launch(name: str, programs: int, *arguments: Any, **constants: Any) -> None:
 def _kernel(name: str) -> Any:
     module, function = name.split('.')
     return getattr(import_module(f'swin_dense.fast.cuda.kernels.{module}'), function)
+
+
+def count_launches() -> int:
+    """Since the process started."""
+    calls = _kernel.cache_info()
+    return calls.hits + calls.misses
