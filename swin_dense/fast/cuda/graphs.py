@@ -34,7 +34,9 @@ class Replays:
         if not choose('CUDA graphs', inputs[0], wanted).fast:
             return function(*inputs)
         backends, dtype = torch.backends, torch.is_autocast_enabled('cuda') and torch.get_autocast_dtype('cuda')
-        modes = (dtype, backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)  # type: ignore[attr-defined]
+        modes: tuple = (dtype, backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)  # type: ignore[attr-defined]
+        # Asking also lets a long run of replays start the trial of the kernels, after which they are recorded too.
+        modes += (choose('Swin blocks', inputs[0]).path,)
         key = (repr(settings), modes, torch.is_inference_mode_enabled(), *((x.shape, x.dtype) for x in inputs))
         # A replay chooses no paths, so this is what lets a long run start the trial, and then record the kernels.
         key += (choose('Swin blocks', inputs[0]).path,)
