@@ -24,6 +24,7 @@ LARGEST_WINDOW, WIDEST_HEAD = 12, 64
 PATHS = {
     'Swin blocks': ('chunked', 'triton', 'accelerator'),
     'linear layers': ('cpu',),
+    'prediction layers': ('cpu',),
     'convolutions': ('accelerator', 'cpu'),
     'batch norm folding': ('triton',),
     'RPN layers': ('accelerator', 'cpu'),
@@ -143,6 +144,11 @@ def card_on_trial(device: torch.device) -> Card | None:
     return None if _switch() or not HAS_FAST_PATHS or machine.card_obstacle(device) else card_of(device)
 
 
+def is_cpu_tuned(x: Tensor) -> bool:
+    """Whether `x` is computed on a CPU in one of the types that its fast paths cover."""
+    return x.is_cpu and is_eager() and computing_dtype(x) in (torch.float32, torch.bfloat16)
+
+
 def attention_obstacle(device: torch.device, dtype: torch.dtype, window_size: int, head_width: int) -> str | None:
     """Why the attention kernel cannot run, or None if it can."""
     if window_size > LARGEST_WINDOW:
@@ -193,7 +199,7 @@ _GLOBAL_HOOKS = [
 ]
 # For each path: what stands in its way for a tensor, and the reason to give when nothing does.
 _REQUIREMENTS: dict[str, tuple[Callable[[Tensor], str | None], str]] = {
-    'cpu': (lambda x: None if is_cpu_float32(x) else 'not float32 on a CPU', 'float32 on a CPU'),
+    'cpu': (lambda x: None if is_cpu_tuned(x) else 'not float32 or bfloat16 on a CPU', 'tuned for a CPU'),
     'chunked': (lambda x: None if x.is_cpu else 'not on a CPU', 'on a CPU'),
     'triton': (lambda x: _kernel_obstacle(x.device, x.dtype), 'the GPU kernels are on and cover it'),
     'accelerator': (_accelerator_obstacle, 'on an accelerator'),

@@ -7,19 +7,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from swin_dense.fast.choose import is_cpu_float32
+from swin_dense.fast.choose import is_cpu_float32, is_cpu_tuned
+from swin_dense.fast.cpu import onednn
+from swin_dense.fast.cpu.conv import convolve_grid, convolve_levels
 from swin_dense.fast.cpu.linear import linear
+from swin_dense.fast.cpu.prepared import forget
 from swin_dense.fast.cpu.winograd import winograd
 from swin_dense.fast.resample import resample, resize_matrix
 from swin_dense.ops.modes import computing_dtype
 
-# On fewer pixels, or with fewer channels, Winograd's transforms cost more than it saves.
+# In training on fewer pixels, or with fewer channels, Winograd's transforms cost more than it saves.
 _FEWEST_PIXELS, _FEWEST_CHANNELS = 3000, 64
 
 
 def suits_winograd(maps: Tensor, weight: Tensor) -> bool:
     large = maps.numel() >= _FEWEST_PIXELS * maps.shape[1] and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-    return weight.shape[2:] == (3, 3) and large and is_cpu_float32(maps) and torch.backends.mkldnn.is_available()
+    return weight.shape[2:] == (3, 3) and large and is_cpu_float32(maps) and onednn.computes_in(maps.dtype)
+
+
+def predicts_on_cpu(maps: Tensor) -> bool:
+    """Whether the convolutions from prepared weights apply."""
+    fixed = not torch.is_grad_enabled() and is_cpu_tuned(maps)
+    return fixed and maps.numel() > 0 and onednn.computes_in(computing_dtype(maps))
 
 
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -30,8 +39,12 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: boo
         maps, weight = (x.to(dtype, memory_format=torch.channels_last) for x in (maps, weight))
         bias = bias if bias is None else bias.to(dtype)
     maps = maps.contiguous(memory_format=torch.channels_last)
+    if predicts_on_cpu(maps):
+        return convolve_grid(maps.permute(0, 2, 3, 1), weight, bias, relu).permute(0, 3, 1, 2)
+    forget(weight)
     if suits_winograd(maps, weight):
-        return winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2)
+        maps = winograd(maps.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+        return maps.relu_() if relu else maps
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
     if relu and maps.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled and len(maps):
         return torch.cudnn_convolution_relu(maps, weight, bias, (1, 1), padding, (1, 1), 1)
@@ -48,6 +61,9 @@ def convolve_pyramid(levels: Sequence[Tensor], weight: Tensor, bias: Tensor | No
     batch, _, height, width = levels[0].shape
     finest, *coarser = weight.split([level.shape[1] for level in levels], dim=1)
     rows, columns = _tap_matrices(tuple(level.shape[2:] for level in levels), align_corners, weight.device)
+    if predicts_on_cpu(levels[0]):
+        grids = [level.permute(0, 2, 3, 1).contiguous() for level in levels]
+        return convolve_levels(grids, weight, bias, rows, columns).permute(0, 3, 1, 2)
     widened = []
     for level, kernel, matrix in zip(levels[1:], coarser, columns, strict=True):
         grid = level.permute(0, 2, 3, 1).contiguous()

@@ -1,6 +1,6 @@
 """What all twins share, and the layers that mmdet's and mmseg's heads use, with fast paths.
 
-They add no parameters and keep nothing that is derived from the weights, so they cannot go stale.
+They add no parameters and keep nothing on themselves that is derived from the weights.
 """
 
 from typing import Any
@@ -10,9 +10,10 @@ from mmcv.cnn import ConvModule
 from mmengine.model.utils import _BatchNormXd
 from torch import Tensor, nn
 
-from swin_dense.fast.choose import Choice, choose
-from swin_dense.fast.conv import convolve
+from swin_dense.fast.choose import Choice, choose, is_cpu_tuned
+from swin_dense.fast.conv import convolve, predicts_on_cpu
 from swin_dense.fast.cpu.linear import linear
+from swin_dense.fast.cpu.prepared import constant, prepared
 from swin_dense.fast.cuda.fold import fold
 from swin_dense.ops.modes import computing_dtype
 
@@ -59,6 +60,9 @@ class FastConvModule(Twin, ConvModule):
         choice = choose('convolutions', maps, activate and norm and self.can_fold(), self.children(), BLOCK_KINDS)
         if choice.fast:
             return self.handed_on(convolve(maps, *self.folded(), relu=self.with_activation))
+        if activate and norm and type(self.norm) is nn.GroupNorm and _norms_slowly(maps):
+            maps = self.norm(self.conv(maps).contiguous()).contiguous(memory_format=torch.channels_last)
+            return self.handed_on(self.activate(maps) if self.with_activation else maps)
         return super().forward(maps, activate, norm)
 
     def can_fold(self) -> bool:
@@ -74,8 +78,16 @@ class FastConvModule(Twin, ConvModule):
         if choose('batch norm folding', weight, not torch.is_grad_enabled()).fast:
             return fold(weight, bias, norm, computing_dtype(weight))
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-        offset = -norm.running_mean if bias is None else bias - norm.running_mean
-        return weight * scale[:, None, None, None], norm.bias + offset * scale
+        offset = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+        if predicts_on_cpu(weight):
+            return prepared('folded', lambda: constant(weight * scale[:, None, None, None]), weight, scale), offset
+        return weight * scale[:, None, None, None], offset
+
+
+def _norms_slowly(maps: Tensor) -> bool:
+    """On a CPU, channels-last group norm in bfloat16 takes five times as long, except forwards on a large map."""
+    narrow = is_cpu_tuned(maps) and computing_dtype(maps) == torch.bfloat16
+    return narrow and (torch.is_grad_enabled() or maps.shape[2] * maps.shape[3] < 1024)
 
 
 BLOCK_KINDS = {FastConvModule, FastConv2d, nn.ReLU, *BATCH_NORMS}

@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from swin_dense.fast.resample import resize_grid, support, tiles
+from swin_dense.fast.resample import resize_grid, support, taps, tiles
+
+# The pixels that are compared at a time, and the logits that are computed at a time.
+_BAND_PIXELS, _EDGE_VALUES = 2**18, 2**20
 
 
 class CoarseLogits(NamedTuple):
@@ -25,6 +29,8 @@ class CoarseLogits(NamedTuple):
 def label_map(views: Sequence[CoarseLogits]) -> Tensor:
     """(H, W) labels: the most probable class, averaged over the views of one image."""
     grid, rows, columns = views[0]
+    if len(views) == 1 and grid.is_cpu and len(rows) >= len(grid):
+        return _labels_from_edges(views[0])
     labels = torch.empty(len(rows), len(columns), dtype=torch.int32, device=grid.device)
     with torch.autocast(grid.device.type, enabled=False):
         for tile in tiles(len(labels), labels.shape[1], grid.shape[2], grid.device):
@@ -32,6 +38,23 @@ def label_map(views: Sequence[CoarseLogits]) -> Tensor:
             if len(views) > 1:
                 scores = sum((view.tile(*tile).softmax(-1) for view in views[1:]), scores.softmax(-1))
             labels[tile] = _argmax(scores)
+    return labels
+
+
+def _labels_from_edges(logits: CoarseLogits) -> Tensor:
+    """A class that wins in all the cells that a pixel mixes wins there too. Only the other pixels need their logits."""
+    (down, y), (across, x) = taps(logits.rows), taps(logits.columns)
+    table = logits.grid.flatten(0, 1).contiguous()
+    coarse = _argmax(table).int().view(logits.grid.shape[:2])
+    least, most = coarse[:, x].aminmax(dim=2)
+    labels = torch.empty(len(y), len(x), dtype=torch.int32)
+    for band in torch.arange(len(y)).split(_BAND_PIXELS // len(x) + 1):
+        labels[band] = agreed = least[y[band]].amin(1)
+        for places in (agreed != most[y[band]].amax(1)).nonzero().split(_EDGE_VALUES // table.shape[1] + 1):
+            row, column = band[places[:, 0]], places[:, 1]
+            cells = (y[row, :, None] * coarse.shape[1] + x[column, None]).flatten(1)
+            weights = (down[row, :, None] * across[column, None]).flatten(1).to(table.dtype)
+            labels[row, column] = _argmax(F.embedding_bag(cells, table, mode='sum', per_sample_weights=weights)).int()
     return labels
 
 

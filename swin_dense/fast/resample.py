@@ -19,9 +19,20 @@ def resize_matrix(source: int, target: int, align_corners: bool = False, device:
     return resize_rows(torch.eye(source, device=device), target, align_corners)
 
 
+def nearest_matrix(source: int, target: int) -> Tensor:
+    """`resize_matrix` for `mode='nearest'`."""
+    return F.interpolate(torch.eye(source)[None], target)[0].T
+
+
 def resize_rows(matrix: Tensor, target: int, align_corners: bool = False) -> Tensor:
     """A resize matrix followed by one more resize."""
     return F.interpolate(matrix.T[None], target, mode='linear', align_corners=align_corners)[0].T
+
+
+def taps(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A resize matrix as (target, k) weights and source lines. A row with fewer taps repeats one, with no weight."""
+    weights, lines = matrix.topk(int(matrix.count_nonzero(1).max()))
+    return weights, torch.where(weights > 0, lines, lines[:, :1])
 
 
 def resample(values: Tensor, matrix: Tensor) -> Tensor:

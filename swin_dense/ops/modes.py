@@ -23,5 +23,13 @@ def has_native_bf16(device: torch.device) -> bool:
     """Whether `device` has instructions for bfloat16 products that PyTorch uses. Elsewhere they are emulated."""
     if device.type == 'cuda':
         return torch.cuda.get_device_capability(device)[0] >= 8
-    features = getattr(torch.cpu, 'get_capabilities', dict)()  # new in PyTorch 2.11
-    return device.type == 'cpu' and torch.backends.mkldnn.is_available() and features.get('avx512_bf16', False)
+    return device.type == 'cpu' and torch.backends.mkldnn.is_available() and _cpu_has('avx512_bf16')
+
+
+def has_matrix_tiles() -> bool:
+    """Whether the CPU has Intel's AMX."""
+    return _cpu_has('amx_bf16')
+
+
+def _cpu_has(feature: str) -> bool:
+    return getattr(torch.cpu, 'get_capabilities', dict)().get(feature, False)  # new in PyTorch 2.11

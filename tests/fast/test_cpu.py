@@ -16,7 +16,8 @@ from tests.helpers import assert_near, assert_same_function
 @pytest.fixture(autouse=True)
 def seeded_and_in_small_pieces(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(winograd, '_CHUNK_VALUES', 8000)
+    monkeypatch.setattr(winograd, '_CHUNK_BYTES', 32000)
+    monkeypatch.setattr(winograd, '_CHUNK_PIXELS', 1)
     monkeypatch.setitem(resample._TILE_VALUES, 'cpu', 900)
 
 
@@ -40,7 +41,7 @@ def test_winograd(shape, relu):
     maps, weight, bias = tensors = random((shape[0], 8, *shape[1:]), (20, 8, 3, 3), (20,))
     activation = F.relu if relu else torch.clone
     assert_same_function(
-        lambda: winograd.winograd(maps.permute(0, 2, 3, 1), weight, bias, relu=relu).permute(0, 3, 1, 2),
+        lambda: activation(winograd.winograd(maps.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)),
         lambda: activation(F.conv2d(maps, weight, bias, padding=1)),
         tensors,
         tolerance=1e-5,

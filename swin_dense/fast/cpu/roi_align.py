@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from swin_dense.fast.cpu.buffers import empty
 from swin_dense.fast.cpu.sums import Sums
 from swin_dense.ops.roi_align import adaptive_samples, bin_weights
 
@@ -41,7 +42,7 @@ class _Pool(torch.autograd.Function):
         grids = [maps.permute(0, 2, 3, 1) for maps in pyramid]
         ctx.parts, ctx.shapes = parts, [grid.shape for grid in grids]
         tables = [grid.flatten(0, 2).contiguous() for grid in grids]
-        pooled = tables[0].new_empty(*shape, tables[0].shape[1])
+        pooled = empty((*shape, tables[0].shape[1]), tables[0].dtype)
         for level, members, sums in parts:
             pooled.index_copy_(0, members, sums(tables[level]).view(*shape[1:], len(members), -1).permute(2, 0, 1, 3))
         # Detached, because autograd would forbid adding in place to a view that is made in here.

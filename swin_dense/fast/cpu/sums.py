@@ -24,7 +24,8 @@ class Sums(NamedTuple):
 
     def __call__(self, matrix: Tensor) -> Tensor:
         """(sums, C), without gradients."""
-        return F.embedding_bag(self.rows, matrix.detach(), self.starts, mode='sum', per_sample_weights=self.weights)
+        weights = self.weights.to(matrix.dtype)
+        return F.embedding_bag(self.rows, matrix.detach(), self.starts, mode='sum', per_sample_weights=weights)
 
     def transposed(self) -> tuple[Tensor, 'Sums']:
         """The rows of the matrix that are read, and the sums that carry gradients back to them."""

@@ -11,22 +11,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from swin_dense.fast.cpu.linear import linear, multiply
+from swin_dense.fast.choose import is_cpu_tuned
+from swin_dense.fast.cpu.attention import attend_quickly
+from swin_dense.fast.cpu.buffers import empty
+from swin_dense.fast.cpu.linear import linear, multiply, product_of
 from swin_dense.fast.cpu.window_order import Chunk, Reorder, window_order
 from swin_dense.ops.attention import attend
+from swin_dense.ops.modes import computing_dtype
 from swin_dense.ops.windows import region_mask
-from swin_dense.swin.layers import Block, PatchMerging, add_branch, join_neighbours
+from swin_dense.swin.layers import Block, PatchEmbedding, PatchMerging, add_branch, join_neighbours
 
 # In a smaller grid, the memory saved is not worth computing anything twice.
-_FEWEST_VALUES_TO_RECOMPUTE = 600_000
+_FEWEST_VALUES_TO_RECOMPUTE = 2_000_000
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x)` for the layers between the blocks."""
-    return norm_linear(join_neighbours(x), layer.norm, layer.reduction) if isinstance(layer, PatchMerging) else layer(x)
+    if isinstance(layer, PatchMerging):
+        return norm_linear(join_neighbours(x), layer.norm, layer.reduction).to(x.dtype)
+    if isinstance(layer, PatchEmbedding):
+        # Under autocast the residual stream starts here, and it keeps the type of the weights.
+        return layer.norm(layer.project(x).to(layer.norm.weight.dtype))
+    return layer(x)
 
 
 def run_block(block: Block, grid: Tensor, shift: int) -> Tensor:
+    trained = grid.requires_grad or any(parameter.requires_grad for parameter in block.parameters())
+    with torch.set_grad_enabled(torch.is_grad_enabled() and trained):  # A frozen stage runs as it does in prediction.
+        return _run_block(block, grid, shift)
+
+
+def _run_block(block: Block, grid: Tensor, shift: int) -> Tensor:
     batch, height, width, channels = grid.shape
     order = window_order(batch, height, width, block.attn.window_size, shift)
     tokens = grid.reshape(-1, channels)
@@ -48,7 +63,7 @@ def run_block(block: Block, grid: Tensor, shift: int) -> Tensor:
         parts = Reorder.apply(tokens, order.forward, order.inverse).split([len(c.tokens) for c in order.chunks])
         results = torch.cat([run(chunk, part) for chunk, part in zip(order.chunks, parts, strict=True)])
         return Reorder.apply(results, order.inverse, order.forward).view(grid.shape)
-    results = torch.empty_like(tokens)
+    results = empty(tokens.shape, tokens.dtype)
     for chunk in order.chunks:
         results.index_copy_(0, chunk.tokens, run(chunk, tokens.index_select(0, chunk.tokens)))
     return results.view(grid.shape)
@@ -68,7 +83,8 @@ def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor, project: Cal
         if padding is not None and chunk.slots is not None:
             qkv = padding.to(qkv.dtype).repeat(chunk.windows * bias.shape[1], 1).index_put_((chunk.slots,), qkv)
         mask = None if chunk.regions is None else region_mask(chunk.regions, x.dtype)
-        mixed = attend(qkv.unflatten(0, (chunk.windows, -1)), bias, mask).flatten(0, 1)
+        quick = not torch.is_grad_enabled() and is_cpu_tuned(qkv)
+        mixed = (attend_quickly if quick else attend)(qkv.unflatten(0, (chunk.windows, -1)), bias, mask).flatten(0, 1)
         return mixed if chunk.slots is None else mixed.index_select(0, chunk.slots)
 
     # Padding is zero after the norm, so the linear layer would turn it into its bias.
@@ -77,10 +93,12 @@ def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor, project: Cal
 
 
 def _mlp(block: Block, x: Tensor, project: Callable[..., Tensor]) -> Tensor:
-    norm, first, second = block.norm2, block.mlp.fc1, block.mlp.fc2
+    norm, first, second, trained = block.norm2, block.mlp.fc1, block.mlp.fc2, torch.is_grad_enabled()
 
     def widen(x: Tensor, gain: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x = F.layer_norm(x, norm.normalized_shape, gain, offset, norm.eps)
-        return F.gelu(linear(x, weight, bias)) if torch.is_grad_enabled() else multiply(x, weight, bias, 'gelu')
+        if torch.is_grad_enabled() or not is_cpu_tuned(x):
+            return F.gelu(linear(x, weight, bias))
+        return multiply(x, weight, bias, 'gelu') if trained else product_of(weight, bias, computing_dtype(x))(x, 'gelu')
 
     return project(second, widen, x, norm.weight, norm.bias, first.weight, first.bias)

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from swin_dense.fast.choose import Choice, choose
+from swin_dense.fast.choose import Choice, choose, is_cpu_float32
 from swin_dense.fast.conv import suits_winograd
 from swin_dense.fast.cpu.linear import linear
 from swin_dense.fast.cpu.recompute import unchanged
 from swin_dense.fast.cpu.winograd import winograd
 from swin_dense.fast.det.coder import FastDecoding, FastDeltaXYWHBBoxCoder
+from swin_dense.fast.det.cpu_heads import BoxLayers
 from swin_dense.fast.layers import BATCH_NORMS, BLOCK_KINDS, FastLinear
 
 # Below this many RoI features, the memory saved is not worth computing anything twice.
 _FEWEST_VALUES = 2**22
 
 
-class BatchedBoxes(FastDecoding):
+class BatchedBoxes(BoxLayers, FastDecoding):
     def has_plain_outputs(self: Any) -> bool:
         custom = self.custom_cls_channels or self.custom_activation or self.custom_accuracy
         return isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and self.with_cls and self.with_reg and not custom
@@ -52,6 +53,7 @@ class FastConvFCBBoxHead(BatchedBoxes, models.ConvFCBBoxHead):
         chain = self.num_shared_convs and self.num_shared_fcs == 1 and not (branches or self.with_avg_pool)
         norms = [getattr(block, 'norm', None) for block in self.shared_convs]
         covered = all(isinstance(norm, BATCH_NORMS) and norm.training and norm.affine for norm in norms)
+        covered = covered and is_cpu_float32(x)
         skipped, kinds = [*self.shared_convs, *self.shared_fcs, self.relu], {*BLOCK_KINDS, FastLinear}
         return choose('box head training', x, covered and chain and self.with_cls and self.with_reg, skipped, kinds)
 

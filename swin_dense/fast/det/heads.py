@@ -7,11 +7,12 @@ from mmdet.registry import MODELS
 from torch import Tensor
 
 from swin_dense.compat.operators import is_compiled_mmcv
+from swin_dense.fast.det.cpu_heads import PyramidLayers
 from swin_dense.fast.layers import FastLayers
 
 
 @MODELS.register_module()
-class FastFPN(FastLayers, models.FPN):
+class FastFPN(PyramidLayers, FastLayers, models.FPN):
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         levels = super().forward(inputs)
         # Compiled mmcv's operators misread channels-last maps, and a stock head may pass these to them.

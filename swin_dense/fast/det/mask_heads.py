@@ -12,6 +12,7 @@ from torch import Tensor
 from swin_dense.fast.accelerator.masks import paste_and_encode
 from swin_dense.fast.accelerator.transfer import upload
 from swin_dense.fast.choose import Choice, choose
+from swin_dense.fast.det.cpu_heads import MaskLayers
 from swin_dense.fast.det.masks import LazyMasks
 from swin_dense.fast.layers import FastLayers
 from swin_dense.ops.paste import paste
@@ -64,7 +65,7 @@ class CompactMasks(FastLayers):
 
 
 @MODELS.register_module()
-class FastFCNMaskHead(CompactMasks, models.FCNMaskHead):
+class FastFCNMaskHead(MaskLayers, CompactMasks, models.FCNMaskHead):
     pass
 
 

@@ -118,21 +118,21 @@ class _TwoLayers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, kernel: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(maps, kernel, offset, weight)
-        return multiply(convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1), weight, bias)
+        return multiply(convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1), weight, bias).to(weight.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         maps, kernel, offset, weight = ctx.saved_tensors
         grid, taps = maps.permute(0, 2, 3, 1), kernel.permute(0, 2, 3, 1).flatten(1)
-        grid_sum, taps_sum, offset_sum, weight_sum = (maps.new_zeros(x.shape) for x in (grid, taps, offset, weight))
+        grid_sum, taps_sum, offset_sum, weight_sum = (x.new_zeros(x.shape) for x in (grid, taps, offset, weight))
         steps = torch.arange(-1, 2)
         for positions in gradient.any(3).nonzero().split(_CHUNK_POSITIONS):
             image, y, x = positions[:, :, None, None].unbind(1)
             rows, columns = y + steps[:, None], x + steps
             where = (image, rows.clamp(0, grid.shape[1] - 1), columns.clamp(0, grid.shape[2] - 1))
             inside = ((where[1] == rows) & (where[2] == columns))[..., None]  # (K, 3, 3, 1)
-            patches, grads = grid[where] * inside, gradient[positions.unbind(1)]
+            patches, grads = grid[where].to(taps.dtype) * inside, gradient[positions.unbind(1)]
             hidden = multiply(patches.flatten(1), taps, offset, 'relu')
             hidden_grads = (grads @ weight) * (hidden > 0)
             weight_sum += grads.T @ hidden
@@ -141,6 +141,6 @@ class _TwoLayers(torch.autograd.Function):
             # index_add_ adds in a fixed order, which index_put_ does not.
             pixels = ((where[0] * grid.shape[1] + where[1]) * grid.shape[2] + where[2]).flatten()
             patch_grads = multiply(hidden_grads, taps.T).view(patches.shape) * inside
-            grid_sum.view(-1, grid.shape[3]).index_add_(0, pixels, patch_grads.flatten(0, 2))
+            grid_sum.view(-1, grid.shape[3]).index_add_(0, pixels, patch_grads.flatten(0, 2).to(grid.dtype))
         kernel_sum = taps_sum.view(len(kernel), 3, 3, -1).permute(0, 3, 1, 2)
         return grid_sum.permute(0, 3, 1, 2), kernel_sum, offset_sum, weight_sum, gradient.sum((0, 1, 2))

@@ -1,0 +1,55 @@
+"""Memory for large maps that is used again.
+
+The C library hands a large block back to the system when it is freed, and the next one faults in page by page, which
+takes ten times as long as filling it. Small temporaries stay in its heap, so the fast paths work piece by piece and
+write into these buffers.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# In bytes: the largest temporary that the heap reliably keeps, and the most memory that waits here to be used again.
+PIECE, _MOST_IDLE = 2**22, 3 * 2**27
+# Blocks that no tensor uses, oldest first. A finaliser can run at any moment, even while its own thread would hold a
+# lock, so this is changed only by single operations, which are atomic.
+_IDLE: dict[int, np.ndarray] = {}
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty`, in memory that comes back here when the last view of it is gone."""
+    size = math.prod(shape) * dtype.itemsize
+    if not PIECE < size <= _MOST_IDLE:
+        return torch.empty(shape, dtype=dtype, device='cpu')
+    block = _take(size)
+    weakref.finalize(lent := block[:size], _give_back, block)
+    return torch.empty(0, dtype=dtype, device='cpu').set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
+
+
+def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, row_bytes: int) -> Tensor:
+    """`function(rows)` for a function that treats each row alone, with temporaries of `row_bytes` for each."""
+    first, *others = rows.tensor_split(min(-(-len(rows) * row_bytes // PIECE), len(rows)) or 1)
+    start = function(first)
+    if not others:
+        return start
+    result = empty((len(rows), *start.shape[1:]), start.dtype)
+    for index, target in enumerate(result.tensor_split(1 + len(others))):
+        target.copy_(function(others[index - 1]) if index else start)
+    return result
+
+
+def _take(size: int) -> np.ndarray:
+    for key, block in sorted(_IDLE.copy().items(), key=lambda item: len(item[1])):
+        if size <= len(block) <= 2 * size and _IDLE.pop(key, None) is not None:
+            return block
+    return torch.empty(size, dtype=torch.uint8, device='cpu').numpy()
+
+
+def _give_back(block: np.ndarray) -> None:
+    _IDLE[id(block)] = block
+    while sum(map(len, (idle := _IDLE.copy()).values())) > _MOST_IDLE:
+        _IDLE.pop(next(iter(idle)), None)

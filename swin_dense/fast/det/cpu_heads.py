@@ -1,0 +1,89 @@
+"""The layers of the neck and the RoI heads for prediction on a CPU. Each class is mixed in before a stock one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmcv.cnn import Conv2d, ConvTranspose2d
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from swin_dense.fast.choose import choose
+from swin_dense.fast.cpu.buffers import in_pieces
+from swin_dense.fast.cpu.conv import add_resized
+from swin_dense.fast.cpu.linear import Product, product_of
+from swin_dense.fast.cpu.prepared import prepared
+from swin_dense.fast.layers import FastLinear
+from swin_dense.fast.resample import nearest_matrix
+from swin_dense.ops.modes import computing_dtype
+
+_KINDS = {FastLinear, Conv2d, ConvTranspose2d, nn.ReLU}
+
+
+def _applies(x: Tensor, covered: object, skipped: Sequence[nn.Module] = ()) -> bool:
+    return choose('prediction layers', x, covered and not torch.is_grad_enabled() and len(x), skipped, _KINDS).fast
+
+
+class PyramidLayers:
+    def forward(self: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Add each coarser level without enlarging it first."""
+        if not _applies(inputs[0], self.upsample_cfg == {'mode': 'nearest'} and not self.add_extra_convs):
+            return super().forward(inputs)  # type: ignore[misc]
+        levels: list[Tensor] = []
+        above = None
+        for index in reversed(range(len(self.lateral_convs))):
+            grid = self.lateral_convs[index](inputs[self.start_level + index]).permute(0, 2, 3, 1)
+            if above is not None:
+                matrices = (nearest_matrix(above.shape[axis], grid.shape[axis]) for axis in (1, 2))
+                grid = add_resized(grid, above, *matrices)
+            levels.insert(0, self.fpn_convs[index]((above := grid).permute(0, 3, 1, 2)))
+        while len(levels) < self.num_outs:
+            levels.append(F.max_pool2d(levels[-1], 1, stride=2))
+        return tuple(levels)
+
+
+class BoxLayers:
+    def forward(self: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Reorder the first linear layer's weights instead of every RoI, and give scores and boxes in float32."""
+        branches = self.num_cls_convs or self.num_cls_fcs or self.num_reg_convs or self.num_reg_fcs
+        covered = self.num_shared_fcs and self.with_cls and self.with_reg and not (branches or self.with_avg_pool)
+        if not _applies(maps, covered, [*self.shared_fcs, self.relu]):
+            return super().forward(maps)  # type: ignore[misc]
+        for block in self.shared_convs:
+            maps = block(maps)
+        (first, *others), dtype = self.shared_fcs, computing_dtype(maps)
+
+        def reordered() -> Product:
+            return Product(first.weight.unflatten(1, (maps.shape[1], -1)).mT.flatten(1), first.bias, dtype)
+
+        x = maps.permute(0, 2, 3, 1).flatten(1)
+        x = prepared(('channels last', dtype), reordered, first.weight, first.bias)(x, 'relu')
+        for layer in others:
+            x = product_of(layer.weight, layer.bias, dtype)(x, 'relu')
+        with torch.autocast('cpu', enabled=False):
+            x = x.to(first.weight.dtype)
+            return self.fc_cls(x), self.fc_reg(x)
+
+
+class MaskLayers:
+    def forward(self: Any, maps: Tensor) -> Tensor:
+        """A transposed convolution whose taps do not overlap is a linear layer, so only the logits change places."""
+        up, last = self.upsample, self.conv_logits
+        covered = self.upsample_method == 'deconv' and type(last) is Conv2d and last.kernel_size == (1, 1)
+        if not _applies(maps, covered, [up, self.relu, last]):
+            return super().forward(maps)  # type: ignore[misc]
+        for block in self.convs:
+            maps = block(maps)
+        dtype, factor, channels = computing_dtype(maps), self.scale_factor, up.out_channels
+
+        def as_linear() -> Product:
+            return Product(up.weight.permute(2, 3, 1, 0).flatten(0, 2), up.bias.repeat(factor**2), dtype)
+
+        enlarge, classify = prepared(dtype, as_linear, up.weight, up.bias), product_of(last.weight, last.bias, dtype)
+
+        def logits_of(grid: Tensor) -> Tensor:
+            logits = classify(enlarge(grid, 'relu').unflatten(3, (factor, factor, channels)))
+            return logits.transpose(2, 3).flatten(3, 4).flatten(1, 2).to(last.weight.dtype)
+
+        row_bytes = maps[0, 0].numel() * factor**2 * channels * dtype.itemsize
+        return self.handed_on(in_pieces(logits_of, maps.permute(0, 2, 3, 1), row_bytes).permute(0, 3, 1, 2))
