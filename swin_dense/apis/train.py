@@ -94,7 +94,7 @@ def train(
         settings.update({'load_from': load_from} if load_from else {})
         batch = _plan_batch(settings, chosen)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'), cfg_options)
-        config_file = claim_for_training(folder, previous)
+        config_file = claim_for_training(folder, previous, settings.default_scope == 'mmdet')
         with _claim(folder), logging_to(log_file(folder), level), explain_memory_errors(), explain_model_failures():
             if len(set(all_gather_object(previous and previous.content['training']['step']))) > 1:
                 raise UserError(f'The processes see different checkpoints in {folder}. Use a folder that all share.')

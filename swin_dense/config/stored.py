@@ -14,9 +14,8 @@ from typing import Any
 from swin_dense.config.parts import drop_teacher, prediction_steps
 from swin_dense.config.tree import as_plain, sections
 from swin_dense.errors import UserError
+from swin_dense.inference.result import SCORE_THRESHOLD
 from swin_dense.weights.read import Checkpoint
-
-DEFAULT_SCORE_THRESHOLD = 0.3
 
 _LIBRARIES = {'mmdet': 'swin_dense.det', 'mmseg': 'swin_dense.seg', 'mmpretrain': 'mmpretrain.models'}
 _TYPE = re.compile(rf'(({"|".join(_LIBRARIES)})\.)?(?P<name>[A-Za-z]\w*)', re.ASCII)
@@ -39,6 +38,7 @@ _UNREGISTERED = """
 """.split()  # noqa: SIM905
 # These only matter in training, and several of them name files.
 _TRAINING_ONLY = ('init_cfg', 'pretrained', 'train_cfg', 'sampler', 'batch_augments')
+_DATA_KEYS = ('root', 'task', 'train_split', 'val_split', 'mask_zero', 'mask_255')
 
 
 def refuse_planted_code(checkpoint: Checkpoint, trusted: Mapping[str, Any]) -> None:
@@ -79,9 +79,20 @@ def prediction_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
+def evaluation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """`prediction_settings`, and how the run read its data folder. Its own data sets and evaluators are not built."""
+    settings, stored = prediction_settings(checkpoint), _stored(checkpoint)
+    settings |= {name: stored[name] for name in ('max_detections', 'tta') if name in stored}
+    data = stored['data'] if isinstance(stored.get('data'), dict) else {}
+    settings['data'] = {name: data[name] for name in _DATA_KEYS if isinstance(data.get(name), str)}
+    # It names the default work directory.
+    settings['experiment_name'] = re.sub(r'[/\\:\0]|^\.', '_', str(stored.get('experiment_name') or 'model'))
+    return settings
+
+
 def score_threshold(checkpoint: Checkpoint) -> float:
     """The threshold that gave these weights their best F1 in validation, or the default if the file has none."""
-    value = checkpoint.meta.get('score_threshold', DEFAULT_SCORE_THRESHOLD)
+    value = checkpoint.meta.get('score_threshold', SCORE_THRESHOLD)
     if type(value) not in (int, float) or not 0 <= value <= 1:
         raise UserError(f'{checkpoint.source} is damaged: its score_threshold is {value!r:.40}, not from 0 to 1.')
     return float(value)

@@ -49,6 +49,11 @@ class Sample:
     mask_pixels: tuple[int, ...] = ()  # how many pixels each of them has
     mask_checksum: int = 0  # of a semantic mask's values
     source: Path | None = None  # the label file that the image was unpacked from, which stands for it in a split
+    text_id: str | None = None  # the annotation file's own id where that is text
+
+    @property
+    def own_id(self) -> int | str:
+        return self.id if self.text_id is None else self.text_id
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class DatasetSpec:
     made_split: bool = False  # the folder has no validation split, so 'val' was drawn from its images
     label_mapping: 'LabelMapping | None' = None  # reads Sample.mask_path when the task is semantic
     copies: set[Path] = field(default_factory=set)  # validation images found to repeat training images
+    text_ids: dict[str, str] = field(default_factory=dict)  # by class, the annotations' own ids where they are text
 
     @property
     def held_out(self) -> list[str] | None:

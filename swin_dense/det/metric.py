@@ -10,24 +10,24 @@ import numpy as np
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmengine.registry import METRICS
-from pycocotools.mask import area, iou
+from pycocotools.mask import area
 
 from swin_dense.data.images import image_size
 from swin_dense.data.spec import Instance, Sample
+from swin_dense.det.analysis import analyse, image_rows, weakest_class
 from swin_dense.det.matching import Matches, as_xywh
 from swin_dense.det.task import to_result
-from swin_dense.det.threshold import best_threshold
 from swin_dense.engine.metric import Metric, Scores
 from swin_dense.errors import UserError, logger
 from swin_dense.inference.result import Result
 from swin_dense.report.advice import NEXT_TO_NOTHING, SMALL_OBJECT, Miss
-from swin_dense.report.draw import draw_instances
+from swin_dense.report.content import Advice, Example, Suspect
+from swin_dense.report.draw import close_up, draw_instances
 from swin_dense.rle import to_rle
 
 COCO_MAX_DETECTIONS = 100
 _SIZE_BANDS = {'_s': 1, '_m': 2, '_l': 3}
 _AP_NAMES = {'box AP': 'bbox_AP', 'mask AP': 'segm_AP'}
-_SHOWN_SCORE = 0.3  # the detections that pictures show
 
 
 @METRICS.register_module()
@@ -109,7 +109,8 @@ class DetectionMetric(Metric):
             evaluator.accumulate()
             assert evaluator.eval
             self._summarise(scores, kind, evaluator.eval, evaluator.params.max_dets)
-        scores.metrics['score_threshold'] = best_threshold(Matches(samples, records, len(self.classes)))
+        self.matches = Matches(samples, records, len(self.classes))
+        analyse(scores, self.matches, self.classes)
         return scores
 
     def ground_truth(
@@ -168,22 +169,37 @@ class DetectionMetric(Metric):
                 misses[item.label].crowd = max(misses[item.label].crowd, is_cut * len(objects))
         return [replace(miss, size=float(np.median(sides[label]))) for label, miss in misses.items()]
 
-    def errors(self, sample: Sample, record: Result) -> tuple[float, str]:
-        found = record.above(_SHOWN_SCORE)
-        crowd = np.array([item.crowd for item in sample.instances], bool)
-        matches = np.zeros((len(found.boxes), len(crowd)), bool)
-        if matches.size:
-            overlaps = iou(as_xywh(found.boxes), as_xywh([item.box for item in sample.instances]), crowd.tolist())
-            matches = (overlaps >= 0.5) & (found.labels[:, None] == [item.label for item in sample.instances])
-        missed, wrong = int((~matches.any(0) & ~crowd).sum()), int((~matches.any(1)).sum())
-        return missed + wrong, f'{missed} missed, {wrong} wrong (score {_SHOWN_SCORE} and above, IoU 0.5)'
+    @property
+    def threshold(self) -> float:
+        assert self.scores.analysis
+        return self.scores.analysis.threshold
+
+    def weakest(self) -> Advice | None:
+        return weakest_class(self.scores)
+
+    def image_rows(self) -> list[dict[str, Any]]:
+        return image_rows(self.matches, self.threshold, self.classes)
+
+    def errors(self, row: dict[str, Any]) -> tuple[float, str]:
+        return row['missed'] + row['false'], '{found} of {objects} found, {false} false'.format(**row)
+
+    def draw_suspect(self, suspect: Suspect, image: np.ndarray) -> Example:
+        sample, names = self.samples[suspect.image], self.classes
+        part, move = close_up(image, suspect.box)
+        boxes = move([item.box for item in sample.instances])
+        seen = np.flatnonzero(((boxes[:, 2:] > 0) & (boxes[:, :2] < part.shape[1::-1])).all(1))
+        truth = draw_instances(part, boxes[seen], [sample.instances[index].label for index in seen], names)
+        found = draw_instances(part, move([suspect.box]), [suspect.label], names, [suspect.score])
+        labelled = 'no label' if suspect.labelled is None else f'labelled {names[suspect.labelled]}'
+        words = f'{suspect.kind}? Found {names[suspect.label]} at {suspect.score:.2f}, {labelled}'
+        return Example(f'{sample.path.name}: {words}', truth, found)
 
     def draw(self, sample: Sample, record: Result, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         items = sample.instances
         boxes, labels = np.reshape([item.box for item in items], (-1, 4)), np.array([item.label for item in items], int)
         rles = [to_rle(item.segmentation or [], *image.shape[:2]) for item in items] if self.with_masks else None
         truth = draw_instances(image, boxes, labels, self.classes, rles=rles)
-        return truth, replace(record, image=image).draw(_SHOWN_SCORE)
+        return truth, replace(record, image=image).draw(self.threshold)
 
 
 def _detections(truth: hotcoco.COCO, results: Sequence[Result], kind: str) -> hotcoco.COCO:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from swin_dense.config.stored import DEFAULT_SCORE_THRESHOLD
 from swin_dense.det.matching import Matches
+from swin_dense.inference.result import SCORE_THRESHOLD
 
 THRESHOLDS = np.arange(101) / 100  # at which the curves are taken
 
@@ -12,12 +12,6 @@ def rates(hits: np.ndarray, detections: np.ndarray, objects: np.ndarray) -> dict
     """Precision is NaN without detections, recall without objects, and F1 without either."""
     with np.errstate(invalid='ignore'):
         return {'precision': hits / detections, 'recall': hits / objects, 'F1': 2 * hits / (detections + objects)}
-
-
-def counts_at(matches: Matches, threshold: float, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The hits and the detections in each of `size` groups, such as classes or images."""
-    kept = matches.kept(threshold)
-    return np.bincount(groups[kept & matches.hit], minlength=size), np.bincount(groups[kept], minlength=size)
 
 
 def curves(matches: Matches) -> dict[str, np.ndarray]:
@@ -37,7 +31,7 @@ def curves(matches: Matches) -> dict[str, np.ndarray]:
 def best_threshold(matches: Matches) -> float:
     """For all objects together. Where nothing is found, no threshold is better than the default."""
     best = best_cut(matches.scores[matches.counted], matches.hit[matches.counted], int(matches.objects.sum()))
-    return DEFAULT_SCORE_THRESHOLD if best is None else min(best, 1.0)
+    return SCORE_THRESHOLD if best is None else min(best, 1.0)
 
 
 def best_cut(scores: np.ndarray, hit: np.ndarray, objects: int) -> float | None:

@@ -1,7 +1,8 @@
-"""Gathering from a run the evidence on the classes that it never found."""
+"""Gathering from a run the evidence on its weakest class, and on the classes that it never found."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
@@ -14,11 +15,11 @@ from swin_dense.report.scores import percentage
 _BALANCED_LOSSES = ('Balanced', 'Dice', 'Lovasz', 'Tversky')
 
 
-def advice_for(runner: Any, zooms: Mapping[str, float], steps: int | None) -> Advice | None:
+def advice_for(runner: Any, zooms: Mapping[str, float], steps: int | None) -> list[Advice]:
     """`zooms` has the factor by which images were resized for the model, by path. Other processes saw the rest."""
     metric = runner.metric
     if not (metric and metric.records):
-        return None
+        return []
     is_tiled = bool(runner.cfg.get('tile'))
     zooms = {} if is_tiled else zooms  # The model saw tiles, and not the loader's resized images.
     usual = median(zooms.values() or [1])
@@ -36,7 +37,10 @@ def advice_for(runner: Any, zooms: Mapping[str, float], steps: int | None) -> Ad
         training.losses = [point['loss'] for point in runner.history.training]
         training.scores = list(map(_mean_score, runner.history.evaluations))
     labelled = sum(bool(row.get('objects') or row.get('pixels')) for row in metric.scores.per_class.values())
-    return advise(misses, labelled, training)
+    weakest, never_found = metric.weakest(), advise(misses, labelled, training)
+    if weakest and never_found:  # whose remedies rest on more evidence
+        weakest = replace(weakest, remedies=[])
+    return [advice for advice in (weakest, never_found) if advice]
 
 
 def _mean_score(point: Mapping[str, Any]) -> float:

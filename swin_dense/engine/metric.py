@@ -1,5 +1,6 @@
 """What our two metrics share: each image counts once, and more is kept than the figures, for the report."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -13,7 +14,7 @@ from mmengine.structures import BaseDataElement
 
 from swin_dense.data.spec import Sample
 from swin_dense.report.advice import Miss
-from swin_dense.report.content import Confusion
+from swin_dense.report.content import Advice, Analysis, Confusion, Example, Suspect
 
 
 @dataclass
@@ -24,6 +25,11 @@ class Scores:
     per_class: dict[str, dict[str, float | None]] = field(default_factory=dict)
     precision_recall: dict[str, list[float]] = field(default_factory=dict)
     confusion: Confusion | None = None
+    analysis: Analysis | None = None
+
+
+def number(value: Any) -> float | None:
+    return None if math.isnan(value) else float(value)
 
 
 class Metric(BaseMetric):
@@ -55,8 +61,19 @@ class Metric(BaseMetric):
         """The classes that the last evaluation never found. Each sample was resized by its zoom for the model."""
         return []
 
-    def errors(self, sample: Sample, record: Any) -> tuple[float, str]:
-        """How bad a prediction is, as a number to sort by and in words."""
+    def weakest(self) -> Advice | None:
+        """The class that the last evaluation scored lowest, and why."""
+        raise NotImplementedError
+
+    def image_rows(self) -> list[dict[str, Any]]:
+        """The figures of each image in the last evaluation."""
+        raise NotImplementedError
+
+    def errors(self, row: dict[str, Any]) -> tuple[float, str]:
+        """How bad one of those rows is, as a number to sort by and in words."""
+        raise NotImplementedError
+
+    def draw_suspect(self, suspect: Suspect, image: np.ndarray) -> Example:
         raise NotImplementedError
 
     def draw(self, sample: Sample, record: Any, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,8 +3,10 @@
 import heapq
 import json
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,22 @@ from mmengine.registry import HOOKS
 from swin_dense.config.bands import reader_of
 from swin_dense.data.bands import Reader
 from swin_dense.engine.advice import advice_for
+from swin_dense.engine.log import duration
 from swin_dense.engine.metric import Metric
+from swin_dense.engine.work_dir import ERRORS
 from swin_dense.errors import UserError, logger
 from swin_dense.files import OutputFolder, write_output
 from swin_dense.report.content import Advice, Example, Report
 from swin_dense.report.html import write_report
-from swin_dense.report.scores import in_words, table
+from swin_dense.report.scores import in_words, table, weakest_first
 
 Metrics = dict[str, float | None]
+Read = Callable[[Path], np.ndarray | None]
 
 AT_THRESHOLD = ('score_threshold', 'precision', 'recall', 'F1')
-_WORST_IMAGES = 6
+_WORST_IMAGES, _SUSPECTS = 6, 9
+_LONGEST_TABLE, _SHORTENED_TABLE = 150, 30  # classes in the log
+_SILENCES = 20, 300  # seconds between lines of progress: at first, and at most
 # The first of these that an evaluator gives are the ones to quote. Their mean picks the best checkpoint.
 _HEADLINES = (('bbox_mAP', 'segm_mAP'), ('mIoU',), ('mDice',), ('mFscore',), ('mAP',), ('PQ',))
 
@@ -73,25 +80,33 @@ def headline(metrics: Metrics, ours: Metric) -> Metrics:
 
 @HOOKS.register_module()
 class ReportHook(Hook):
-    """Writes metrics.json, per_class.json, history.json and report.html, and keeps the runner's `metrics`."""
+    """Writes an evaluation's JSON files and report.html, and keeps the runner's `metrics`."""
 
     priority = 'LOW'
 
     def __init__(self) -> None:
         self.zooms: dict[str, float] = {}  # by which each image was resized for the model
         self.tested_steps: int | None = None
-        self.advice: Advice | None = None
+        self.advice: list[Advice] = []
 
     def before_run(self, runner: Any) -> None:
         meta = runner.job.checkpoint.meta if runner.job.checkpoint else {}
         self.tested_steps = meta['step'] if isinstance(meta.get('step'), int) else None
 
+    def before_val(self, runner: Any) -> None:
+        self.started, self.next_line = time.monotonic(), _SILENCES[0]
+
     def after_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         for output in outputs or ():
             if (zoom := getattr(output, 'scale_factor', None)) is not None:
                 self.zooms[str(output.get('img_path'))] = float(np.min(zoom))
+        # Only a terminal has a bar. A log file and a notebook need lines.
+        seconds, done = time.monotonic() - self.started, (batch_idx + 1) / len(runner.evaluation.dataloader)
+        if seconds >= self.next_line and done < 1:
+            logger.info(f'evaluating: {done:.0%} of the images, about {duration(seconds / done - seconds)} left')
+            self.next_line = seconds + min(seconds, _SILENCES[1])
 
-    after_test_iter = after_val_iter
+    before_test, after_test_iter = before_val, after_val_iter
 
     def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
         history, runner.metrics = runner.history, plain_metrics(metrics, runner.metric)
@@ -131,6 +146,9 @@ class ReportHook(Hook):
             write_json(folder / 'history.json', asdict(history), indent=None)
         write_json(folder / 'metrics.json', runner.metrics)
         write_json(folder / 'per_class.json', metric.scores.per_class)
+        if metric.scores.analysis:
+            write_json(folder / ERRORS, _errors(metric), indent=None)
+        read = _picture_reader(reader_of(runner.cfg))
         report = Report(
             title=runner.cfg.experiment_name,
             settings=runner.job.shown | settings,
@@ -140,33 +158,80 @@ class ReportHook(Hook):
             per_class=metric.scores.per_class,
             precision_recall=metric.scores.precision_recall,
             confusion=metric.scores.confusion,
-            worst=_worst_images(metric, reader_of(runner.cfg)),
+            worst=_worst_images(metric, read),
+            analysis=metric.scores.analysis,
+            suspects=_suspects(metric, read),
             advice=self.advice,
         )
         write_report(folder / 'report.html', report)
 
 
-def _log_details(metrics: Metrics, ours: Metric, advice: Advice | None) -> None:
+def _log_details(metrics: Metrics, ours: Metric, advice: Sequence[Advice]) -> None:
     quoted = headline(metrics, ours)
     rest = [(name, value) for name, value in metrics.items() if name not in quoted]
     logger.info('\n'.join('  ' + in_words(dict(rest[start : start + 6])) for start in range(0, len(rest), 6)))
     # Counts are whole numbers. A class with any score, even 0, has its part in the means.
     present = {name: row for name, row in ours.scores.per_class.items() if float in map(type, row.values())}
-    logger.info(table(present))
+    shown = weakest_first(present)[:_SHORTENED_TABLE] if len(present) > _LONGEST_TABLE else list(present)
+    logger.info(table({name: present[name] for name in shown}))
+    if len(shown) < len(present):
+        logger.info(f'  These are the weakest of {len(present)} classes. per_class.json has them all.')
     if absent := len(ours.scores.per_class) - len(present):
         logger.info(f'  {absent} more classes do not occur in these images.')
-    if advice:
-        logger.warning(str(advice))
+    for part in advice:
+        logger.warning(str(part))
 
 
-def _worst_images(metric: Metric, reader: Reader) -> list[Example]:
-    judged = ((*metric.errors(*pair), *pair) for pair in zip(metric.samples, metric.records, strict=True))
-    examples = []
-    for _, words, sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0]):
+def _errors(metric: Metric) -> dict[str, Any]:
+    """The content of errors.json. docs/outputs.md describes it."""
+    analysis, confusion, names = metric.scores.analysis, metric.scores.confusion, [*metric.classes, None]
+    assert analysis and confusion
+    rows = {key: np.where(np.isnan(x), np.array(None), x.round(4)).tolist() for key, x in analysis.curves.items()}
+    *by_class, overall = (dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True))
+    return {
+        'score_threshold': analysis.threshold,
+        'thresholds': analysis.thresholds.tolist(),
+        'curves': overall,
+        'curves_by_class': dict(zip(metric.classes, by_class, strict=True)),
+        'ap_lost': analysis.ap_lost,
+        'ap_lost_by_class': analysis.ap_lost_by_class,
+        'confusion': [
+            {'true': names[i], 'predicted': names[j], 'count': int(confusion.counts[i, j])}
+            for i, j in np.argwhere(confusion.counts)
+        ],
+        'doubtful_labels': [
+            {'file': str(metric.samples[item.image].path), 'kind': item.kind, 'predicted': names[item.label]}
+            | {'labelled': None if item.labelled is None else names[item.labelled]}
+            | {'score': round(item.score, 4), 'box': [round(value, 1) for value in item.box]}
+            for item in analysis.suspects
+        ],
+    }
+
+
+def _picture_reader(reader: Reader) -> Read:
+    @lru_cache(maxsize=1)  # A few large images may hold all the errors.
+    def read(path: Path) -> np.ndarray | None:
         try:
-            image = reader.picture(sample.path)
+            return reader.picture(path)
         except UserError as error:  # Another data set's reader may take what ours does not.
             logger.warning(f'Left out of the report: {error}')
-            continue
-        examples.append(Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, image)))
-    return examples
+            return None
+
+    return read
+
+
+def _worst_images(metric: Metric, read: Read) -> list[Example]:
+    judged = zip(
+        map(metric.errors, metric.image_rows() if metric.records else ()), metric.samples, metric.records, strict=True
+    )
+    return [
+        Example(f'{sample.path.name}: {words}', *metric.draw(sample, record, image))
+        for (_, words), sample, record in heapq.nlargest(_WORST_IMAGES, judged, key=lambda entry: entry[0][0])
+        if (image := read(sample.path)) is not None
+    ]
+
+
+def _suspects(metric: Metric, read: Read) -> list[Example]:
+    suspects = metric.scores.analysis.suspects[:_SUSPECTS] if metric.scores.analysis else ()
+    pictures = ((suspect, read(metric.samples[suspect.image].path)) for suspect in suspects)
+    return [metric.draw_suspect(suspect, image) for suspect, image in pictures if image is not None]

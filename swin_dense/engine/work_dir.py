@@ -19,18 +19,25 @@ from swin_dense.weights.read import Checkpoint
 
 CONFIG, RESUMED_CONFIG = 'config.py', 'config.resumed.py'
 SUBMISSION = 'detections_test-dev2017_{}_results.json'
+ERRORS, RESULTS, PER_IMAGE = 'errors.json', 'results.json', 'per_image.csv'
 _REPORTS = ('log.txt', 'metrics.json', 'per_class.json', 'report.html')
 _SUBMISSIONS = (SUBMISSION.format('bbox'), SUBMISSION.format('segm'))
 _OUR_LOG = re.compile(rb'^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (Data: .* classes, |There is no .* to resume|\w+: /)', re.M)
+# How the files begin that count as ours beside our log. A table to which the user has added a column does not.
+_STARTS = {
+    'split.json': rb'\{\n "train": \[',
+    ERRORS: rb'\{"score_threshold": ',
+    PER_IMAGE: rb'\xef\xbb\xbffile,image_id,[\w,]+(false_classes|missed_class)\r\n',
+}
 _REMEDY = 'choose another --work-dir'
 
 
-def claim_for_training(work_dir: Path, previous: Checkpoint | None) -> Path:
+def claim_for_training(work_dir: Path, previous: Checkpoint | None, detects: bool) -> Path:
     """Where the config goes. A run's own config may have been edited in order to resume it, and then stays."""
     outputs = OutputFolder(work_dir, _REMEDY)
     if not is_main_process():
         return work_dir / CONFIG
-    outputs.claim([*_REPORTS, 'history.json', 'split.json'], _earlier_run)
+    outputs.claim([*_REPORTS, 'history.json', 'split.json', *[ERRORS] * detects], _earlier_run)
     outputs.claim([], lambda folder: _earlier_config(folder, previous))
     name = RESUMED_CONFIG if previous and not outputs.is_free(CONFIG) else CONFIG
     outputs.claim([name])
@@ -41,9 +48,10 @@ def claim_for_training(work_dir: Path, previous: Checkpoint | None) -> Path:
     return work_dir / name
 
 
-def claim_for_testing(work_dir: Path, test_dev: bool) -> None:
+def claim_for_testing(work_dir: Path, test_dev: bool, detects: bool) -> None:
+    names = ['log.txt', *_SUBMISSIONS] if test_dev else [*_REPORTS, PER_IMAGE, *[ERRORS, RESULTS] * detects]
     if is_main_process():
-        OutputFolder(work_dir, _REMEDY).claim(['log.txt', *_SUBMISSIONS] if test_dev else _REPORTS, _earlier_run)
+        OutputFolder(work_dir, _REMEDY).claim(names, _earlier_run)
 
 
 def claim_for_pictures(show_dir: Path, samples: Sequence[Sample]) -> OutputFolder:
@@ -67,12 +75,13 @@ def _earlier_run(folder: Path) -> Iterator[str]:
 
     if has_log := _OUR_LOG.search(content('log.txt')):
         yield from ('log.txt', *_SUBMISSIONS)
+    if has_log and f'{PER_IMAGE}, {RESULTS} and'.encode() in content('log.txt'):  # Anyone's results look alike.
+        yield RESULTS
     if b'<section class="settings"><h2 id="settings">' in content('report.html'):
         yield from _REPORTS[1:]
     if content('history.json').startswith(b'{"training": ['):
         yield 'history.json'
-    if has_log and content('split.json').startswith(b'{\n "train": ['):
-        yield 'split.json'
+    yield from (name for name, start in _STARTS.items() if has_log and re.match(start, content(name)))
 
 
 def _earlier_config(folder: Path, previous: Checkpoint | None) -> list[str]:

@@ -5,6 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# A detector's kinds of error, by their keys in errors.json: a name and a meaning.
+CAUSES = {
+    'wrong_class': ('wrong classes', 'On an object of another class'),
+    'poor_box': ('poor boxes', 'On an object of its class, but with an IoU of only 0.1 to 0.5'),
+    'class_and_box': ('both at once', 'On an object of another class, with an IoU of only 0.1 to 0.5'),
+    'duplicate': ('duplicates', 'On an object that a surer detection has found'),
+    'background': ('background', 'Where nothing is labelled'),
+    'miss': ('misses', 'An object with no detection, not even one with a wrong class or a poor box'),
+}
+
 
 @dataclass
 class Example:
@@ -17,15 +27,41 @@ class Example:
 
 @dataclass
 class Confusion:
-    """`counts[i, j]` pixels of class i were predicted as class j."""
+    """`counts[i, j]` pixels of class i were predicted as class j. A detector's counts objects, with background last."""
 
     class_names: Sequence[str]
     counts: np.ndarray
+    has_background: bool = False
+
+
+@dataclass
+class Suspect:
+    """A sure detection that the labels contradict."""
+
+    kind: str  # of the mistake, if the model is right
+    image: int  # position among the scored images
+    label: int
+    score: float
+    box: list[float]
+    labelled: int | None  # the class of the object that it disputes
+
+
+@dataclass
+class Analysis:
+    """A detector's errors, for boxes at IoU 0.5."""
+
+    class_names: Sequence[str]
+    threshold: float
+    thresholds: np.ndarray
+    curves: Mapping[str, np.ndarray]  # precision, recall and F1 at those: a row for each class, and a last for all
+    ap_lost: Mapping[str, float]  # by the keys of CAUSES
+    ap_lost_by_class: Mapping[str, Mapping[str, float]]  # for the classes that have objects
+    suspects: Sequence[Suspect]
 
 
 @dataclass
 class Advice:
-    """Which classes the model never found, and what to try."""
+    """Which classes the model finds poorly or never, and what to try."""
 
     summary: str
     findings: Sequence[str]
@@ -33,7 +69,7 @@ class Advice:
 
     def __str__(self) -> str:
         findings, remedies = (''.join(f'\n  {line}' for line in lines) for lines in (self.findings, self.remedies))
-        return f'{self.summary}{findings}\nWhat to try:{remedies}'
+        return f'{self.summary}{findings}' + (remedies and f'\nWhat to try:{remedies}')
 
 
 @dataclass
@@ -49,4 +85,6 @@ class Report:
     precision_recall: Mapping[str, Sequence[float]] = field(default_factory=dict)  # name -> 101 precisions at IoU 0.5
     confusion: Confusion | None = None
     worst: Sequence[Example] = ()
-    advice: Advice | None = None
+    advice: Sequence[Advice] = ()
+    analysis: Analysis | None = None
+    suspects: Sequence[Example] = ()

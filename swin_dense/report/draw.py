@@ -1,7 +1,7 @@
 """Pictures of objects and label maps. Images are (H, W, 3) RGB arrays, and none is changed in place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cv2
@@ -14,6 +14,7 @@ from swin_dense.rle import Rle, decode_crop
 
 _PAPER = (255, 255, 255)
 _GAP = 8
+_CLOSE_UP = 300  # pixels a side
 _BAND = 512  # rows of a label map that are coloured at once, which bounds the temporary arrays
 
 
@@ -49,6 +50,17 @@ def draw_instances(
         spots = [(x1, y1, 0, 1), (x1, y1, 0, 0), (x1, y2, 0, 0), (x1, y2, 0, 1)]
         tagger.write(text, colours[index], spots, sizes[index])
     return picture
+
+
+def close_up(image: np.ndarray, box: Sequence[float]) -> tuple[np.ndarray, Callable[[ArrayLike], np.ndarray]]:
+    """The surroundings of a box at a fixed size, and a function that moves boxes into that picture."""
+    start, end, size = np.array(box[:2]), np.array(box[2:]), np.array(image.shape[1::-1])
+    sides = np.minimum(int(max(2.5 * max(end - start), 48)), size)
+    left, top = corner = np.clip((start + end - sides) / 2, 0, size - sides).astype(int)
+    zoom = _CLOSE_UP / sides.max()
+    part = Image.fromarray(image[top : top + sides[1], left : left + sides[0]])
+    part = part.resize(np.ceil(sides * zoom).astype(int).tolist())
+    return np.array(part), lambda boxes: (np.reshape(boxes, (-1, 4)) - np.tile(corner, 2)) * zoom
 
 
 def _paint_mask(picture: np.ndarray, rle: Rle, paint: Colour, line: int) -> None:

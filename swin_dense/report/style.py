@@ -14,7 +14,7 @@ figure { margin: 0 }
 figcaption { font-weight: 600 }
 img { display: block; width: 100% }
 
-aside { margin-top: 20px; padding: 1px 18px; border-left: 5px solid #d1305c; background: #fdf1f4 }
+aside { margin-top: 20px; padding: 1px 18px; border-left: 5px solid #e8710a; background: #fdf5ec }
 aside h3, aside ul { margin: 12px 0 }
 
 .cards { display: flex; flex-wrap: wrap; gap: 10px; margin-bottom: 10px }
@@ -27,7 +27,10 @@ aside h3, aside ul { margin: 12px 0 }
 .charts figure { max-width: 560px }
 .legend { display: flex; flex-wrap: wrap; gap: 0 14px; padding-left: 12%; font-size: 13px }
 .legend i { display: inline-block; width: 14px; height: 4px; margin: 0 5px 3px 0 }
-.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(104px, 1fr)); gap: 12px }
+.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(104px, 176px)); gap: 12px }
+.threshold > .legend { margin-bottom: 8px; padding: 0 }
+dl { display: grid; grid-template-columns: auto 1fr; gap: 4px 14px; align-content: center; font-size: 14px }
+dd { margin: 0; color: #5b6575 }
 .curves figcaption { font-size: 12px; font-weight: 400 }
 
 .scroll { width: fit-content; max-width: 100%; max-height: 85vh; overflow: auto }
@@ -37,7 +40,11 @@ th { background: #fff; font-weight: 400; text-align: left }
 thead th { position: sticky; top: 0; z-index: 1; font-weight: 600; text-align: right }
 thead th:first-child, .settings td { text-align: left }
 .settings th { color: #5b6575; vertical-align: top }
-td.bar { min-width: 110px; background: linear-gradient(#cfe1f9, #cfe1f9) 0 50% / var(--share) 70% no-repeat }
+:is(.classes, .errors) tr > :first-child { position: sticky; left: 0 }
+:is(.classes, .errors) thead th:first-child { z-index: 2 }
+:is(.classes, .errors) th span { display: block; width: max-content; max-width: 35vw; overflow-wrap: anywhere }
+:is(.classes, .errors) thead th + th span { margin-left: auto }
+td.bar { min-width: 88px; background: linear-gradient(#cfe1f9, #cfe1f9) 0 50% / var(--share) 70% no-repeat }
 
 .matrix { font-size: 13px }
 .matrix th { padding: 4px 6px; border: 0; font-weight: 400; white-space: nowrap }
@@ -55,4 +62,6 @@ td.bar { min-width: 110px; background: linear-gradient(#cfe1f9, #cfe1f9) 0 50% /
 .example { margin-bottom: 24px; break-inside: avoid }
 .example > div { display: grid; grid-template-columns: 1fr 1fr; gap: 10px }
 .example img { max-height: 560px; object-fit: contain; object-position: left }
+.suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)); gap: 0 28px }
+.suspects .example { display: grid; align-content: space-between; font-size: 13px }
 """

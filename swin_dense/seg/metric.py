@@ -10,10 +10,10 @@ import numpy as np
 from mmengine.registry import METRICS
 
 from swin_dense.data.spec import Sample
-from swin_dense.engine.metric import Metric, Scores
+from swin_dense.engine.metric import Metric, Scores, number
 from swin_dense.errors import UserError
 from swin_dense.report.advice import NEXT_TO_NOTHING, THIN_REGION, Miss
-from swin_dense.report.content import Confusion
+from swin_dense.report.content import Advice, Confusion
 from swin_dense.report.draw import draw_label_map
 from swin_dense.seg.task import to_result
 
@@ -70,10 +70,10 @@ class SemanticMetric(Metric):
         metrics['aAcc'] = 100 * correct.sum() / true.sum()
         columns = {'IoU': overlap, 'Dice': dice, 'accuracy': accuracy}
         per_class = {
-            name: {key: _number(values[label]) for key, values in columns.items()} | {'pixels': int(true[label])}
+            name: {key: number(values[label]) for key, values in columns.items()} | {'pixels': int(true[label])}
             for label, name in enumerate(self.classes)
         }
-        numbers = {name: _number(value) for name, value in metrics.items()}
+        numbers = {name: number(value) for name, value in metrics.items()}
         return Scores(numbers, per_class, confusion=Confusion(self.classes, confusion))
 
     def misses(self, zooms: Sequence[float]) -> list[Miss]:
@@ -98,9 +98,40 @@ class SemanticMetric(Metric):
             widths.append(zooms[index] * 2 * np.count_nonzero(mask) / max(int(outline), 1))
         return float(np.median(widths))
 
-    def errors(self, sample: Sample, record: Record) -> tuple[float, str]:
+    def weakest(self) -> Advice | None:
+        assert self.scores.confusion
+        counts = self.scores.confusion.counts
+        overlaps = [self.scores.per_class[name]['IoU'] or 0 for name in self.classes]
+        label = min(np.flatnonzero(counts.any(1)), key=overlaps.__getitem__)
+        findings = []
+        for line, words in ((counts[label], 'Its pixels are taken for'), (counts[:, label], 'What is taken for it is')):
+            largest = [other for other in np.argsort(-line)[:4] if line[other] and line[other] >= 0.005 * line.sum()]
+            shares = ', '.join(f'{self.classes[other]} {line[other] / line.sum():.0%}' for other in largest)
+            findings += [f'{words}: {shares}.'] * bool(largest)
+        summary = f'Weakest class: {self.classes[label]} (IoU {overlaps[label]:.1f})'
+        return Advice(summary, findings, []) if overlaps[label] < 100 else None
+
+    def image_rows(self) -> list[dict[str, Any]]:
+        return list(map(self._image_row, self.records))
+
+    def _image_row(self, record: Record) -> dict[str, Any]:
         true, predicted = np.divmod(record.cells, len(self.classes))
-        share = float(record.counts[true != predicted].sum() / max(record.counts.sum(), 1))
+        wrong = record.counts * (true != predicted)
+        correct, missed, false = (
+            np.bincount(labels, counts, len(self.classes))
+            for labels, counts in ((true, record.counts - wrong), (true, wrong), (predicted, wrong))
+        )
+        union, pixels = correct + missed + false, int(record.counts.sum())
+        return {
+            'pixels': pixels,
+            'wrong_pixels': int(wrong.sum()),
+            'accuracy': float(100 * correct.sum() / pixels) if pixels else None,
+            'mIoU': float(100 * np.mean(correct[union > 0] / union[union > 0])) if pixels else None,
+            'most_missed_class': self.classes[missed.argmax()] if missed.any() else '',
+        }
+
+    def errors(self, row: dict[str, Any]) -> tuple[float, str]:
+        share = row['wrong_pixels'] / max(row['pixels'], 1)
         return share, f'{share:.0%} of the labelled pixels are wrong'
 
     def draw(self, sample: Sample, record: Record, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -121,7 +152,3 @@ def _pack(labels: np.ndarray) -> bytes:
 
 def _unpack(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
     return np.frombuffer(zlib.decompress(packed), np.uint16).reshape(shape)
-
-
-def _number(value: np.floating) -> float | None:
-    return None if np.isnan(value) else float(value)

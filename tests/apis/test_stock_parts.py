@@ -200,6 +200,7 @@ def test_a_stock_metric_has_the_ids_and_areas_of_the_folder(tiny, trained, deriv
         type='CocoMetric', ann_file='elsewhere', metric=['bbox', 'segm'], outfile_prefix=str(tmp_path / 'out')
     )
     stock, ours = evaluate(derive('det', test_evaluator=metric), **options), evaluate(tiny['det']['config'], **options)
+    assert all(stock.pop(name) == ours[name] for name in ('score_threshold', 'precision', 'recall', 'F1'))
     assert stock == {name: ours[name] and round(ours[name], 3) for name in stock} and len(stock) == 12
     written = {entry['category_id'] for entry in json.loads((tmp_path / 'out.bbox.json').read_text())}
     assert written and written <= {category['id'] for category in json.loads(truth.read_text())['categories']}

@@ -38,7 +38,8 @@ def test_a_run_leaves_files_that_the_other_commands_accept(tiny, trained, tmp_pa
             'log.txt',
             '.swin_dense_outputs',
             'report.html',
-        )
+        ),
+        *['errors.json'] * (task == 'det'),
     }
     assert 'training' not in read(run / 'best.pth')
     metrics = evaluate(run / 'config.py', run / 'last.pth', tmp_path, show_dir=tmp_path / 'shown')

@@ -96,7 +96,10 @@ def test_perfect_predictions_of_a_subset_score_one_and_none_score_zero(tiny):
     metrics = scorer.score(samples, [perfect(sample) for sample in samples]).metrics
     assert metrics['bbox_mAP'] == metrics['segm_mAP'] == pytest.approx(1)
     empty = scorer.score(samples, [perfect(sample).above(2) for sample in samples]).metrics
-    assert empty == {name: None if value is None else 0 for name, value in metrics.items()} | {'score_threshold': 0.3}
+    assert empty == {name: None if value is None else 0 for name, value in metrics.items()} | {
+        'score_threshold': 0.3,
+        'precision': None,
+    }
 
 
 def test_each_class_gets_its_own_score():
@@ -106,7 +109,6 @@ def test_each_class_gets_its_own_score():
     scorer = metric(['missed', 'absent', 'found'], False)
     scores = {name: row['bbox_AP'] for name, row in scorer.score([sample], [result]).per_class.items()}
     assert scores == {'missed': 0, 'absent': None, 'found': pytest.approx(1)}
-    assert scorer.errors(sample, result)[1].startswith('1 missed, 1 wrong')
 
 
 @pytest.mark.parametrize(('cap', 'expected'), [(100, 0.505), (300, 1)])

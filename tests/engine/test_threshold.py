@@ -5,7 +5,7 @@ import pytest
 
 from swin_dense.apis.train import train
 from swin_dense.config.stored import score_threshold
-from swin_dense.det import metric
+from swin_dense.det import analysis
 from swin_dense.errors import UserError
 from swin_dense.weights.read import as_checkpoint, read_checkpoint
 
@@ -14,7 +14,7 @@ KEPT = Path(__file__).with_name('format_2')
 
 def test_each_checkpoint_has_the_threshold_of_its_own_weights(tiny, tmp_path, monkeypatch):
     thresholds = iter([0.11, 0.22])
-    monkeypatch.setattr(metric, 'best_threshold', lambda matches: next(thresholds))
+    monkeypatch.setattr(analysis, 'best_threshold', lambda matches: next(thresholds))
     monkeypatch.setattr('swin_dense.engine.report.headline', lambda *_: {'bbox_mAP': 0.5})  # The first stays the best.
     options = {
         'train_cfg.val_interval': 2,

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from swin_dense.report.content import Advice, Confusion, Example, Report
+from swin_dense.report.content import CAUSES, Advice, Analysis, Confusion, Example, Report
 from swin_dense.report.html import write_report
 
 
@@ -37,21 +37,24 @@ def render(tmp_path):
 def full_report(name, classes):
     names = [f'{name}{index}' for index in range(classes)]
     picture = np.zeros((20, 30, 3), np.uint8)
+    curves, lost = {'F1': np.ones((classes + 1, 101))}, dict.fromkeys(CAUSES, 0.1)
     return Report(
         name,
         settings={name: name},
         metrics={name: 0.5},
         training=[{'step': 1, f'loss{name}': 1.0}],
         evaluations=[{'step': 1, name: 0.5}],
-        per_class={name: {name: 0.5}},
+        per_class={each: {name: 0.5} for each in names},
         precision_recall={name: np.linspace(1, 0, 101) for name in names},
-        confusion=Confusion(names, np.ones((classes, classes))),
+        confusion=Confusion(names, np.ones((classes + 1,) * 2), has_background=True),
         worst=[Example(name, picture, picture)],
-        advice=Advice(name, [name], [name]),
+        advice=[Advice(name, [name], [name])],
+        analysis=Analysis(names, 0.5, np.linspace(0, 1, 101), curves, lost, dict.fromkeys(names, lost), []),
+        suspects=[Example(name, picture, picture)],
     )
 
 
-@pytest.mark.parametrize('classes', [2, 30])
+@pytest.mark.parametrize('classes', [2, 13])
 def test_names_stay_text_and_the_page_stands_alone(render, classes):
     name = '"\'></title><script>猫</script>&amp;$\\frac$'
     page, plain = render(full_report(name, classes)), render(full_report('plain', classes))
@@ -59,7 +62,7 @@ def test_names_stay_text_and_the_page_stands_alone(render, classes):
     assert ''.join(page.text).count(name) == ''.join(plain.text).count('plain')
     links = [attrs[key] for _, attrs in page.tags for key in ('src', 'href') if key in attrs]
     assert all(link.startswith(('#', 'data:')) for link in links)
-    assert len(page.all('h2')) == 7
+    assert len(page.all('h2')) == 10
 
 
 def test_empty_parts_are_left_out(render):
@@ -96,3 +99,19 @@ def test_confusion_rows_are_true_classes(render):
     assert 'a predicted as b: 75.0%, 3 pixels' in [cell.get('title') for cell in page.all('td')]
     assert 'a → b' in page.text
     assert 'unseen' not in page.text
+
+
+def test_a_detectors_background_stays_apart_from_a_class_of_that_name(render):
+    confusion = Confusion(['background'], np.array([[1000, 1], [2, 0]]), has_background=True)
+    assert [cell.get('title') for cell in render(Report('t', confusion=confusion)).all('td')][1:3] == [
+        'background predicted as (background): 0.1%, 1 objects',
+        '(background) predicted as background: 100.0%, 2 objects',
+    ]
+
+
+def test_the_weakest_classes_come_first_and_only_they_are_drawn(render):
+    scores = {f'c{number}': {'objects': number, 'bbox_AP': 1 / number} for number in range(1, 100)}
+    curves = {name: [row['bbox_AP']] * 101 for name, row in scores.items()}
+    page = render(Report('t', per_class={'absent': {'objects': 0, 'bbox_AP': None}} | scores, precision_recall=curves))
+    assert [text for text in page.text if text in ('absent', 'c1', 'c99')] == ['c99', 'c1', 'absent']
+    assert len(page.all('img')) == 36 and 'c99 (1.0)' in page.text

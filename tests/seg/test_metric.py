@@ -36,3 +36,15 @@ def test_equal_to_counting_by_hand_and_to_mmseg(count, ignored, dtype):
 def test_counts_do_not_stop_where_float32_does():
     image = np.zeros((4100, 4101), np.uint8)
     assert score([image], [image], 2).per_class['0']['pixels'] == 4100 * 4101 > 2**24
+
+
+def test_the_weakest_class_and_the_row_of_each_image():
+    metric = SemanticMetric(classes=['road', 'crack', 'absent'])
+    pairs = [([[0, 0, 1, 1, 1, 1, 255]], [[0, 0, 0, 0, 0, 1, 1]]), ([[255]], [[0]])]
+    metric.records = [metric.record(*np.uint8(pair)) for pair in pairs]
+    metric.scores = metric.score([], metric.records)
+    assert [list(row.values()) for row in metric.image_rows()] == [
+        [6, 3, 50, pytest.approx(100 * (2 / 5 + 1 / 4) / 2), 'crack'],
+        [0, 0, None, None, ''],
+    ]
+    assert str(metric.weakest()).startswith('Weakest class: crack (IoU 25.0)\n  Its pixels are taken for: road 75%')

@@ -47,6 +47,7 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
     finder = ImageFinder(folder)
     classes: list[str] = []
     ids: dict[str, Id | None] = {}
+    text_ids: dict[str, str] = {}
     splits: dict[str, list[Sample]] = {}
     for split, chosen in _choose_files(folder, files).items():
         parts = []
@@ -60,10 +61,12 @@ def read(folder: Folder, files: list[str]) -> DatasetSpec:
             _read_objects(folder, file, content, samples, labels)
             parts.append([sample for sample in samples.values() if sample])
             ids = {name: key for key, name in reversed(names.items())}  # the last file is the validation file
+            text_ids = {str(item.name).strip(): item.id for item in content.categories if isinstance(item.id, str)}
         splits[split] = _join(folder, split, chosen, parts)
         _attach_stuff_maps(folder, splits[split])
     task = objects.settle_task(folder, splits)
-    return DatasetSpec(folder.root, task, classes, splits, fill_ids([ids.get(name) for name in classes]))
+    category_ids = fill_ids([ids.get(name) for name in classes])
+    return DatasetSpec(folder.root, task, classes, splits, category_ids, text_ids=text_ids)
 
 
 def read_image_list(file: str | Path, image_folder: str | Path) -> DatasetSpec:
@@ -114,7 +117,7 @@ def _join(folder: Folder, split: str, files: list[str], parts: list[list[Sample]
     samples = [sample for part in parts for sample in part]
     if len({sample.id for sample in samples}) < len(samples):
         for number, sample in enumerate(samples, 1):
-            sample.id = number
+            sample.id, sample.text_id = number, None
     folder.report('note', '', f'the {split} split joins {quoted(files)}.')
     return samples
 
@@ -171,7 +174,7 @@ def _read_samples(finder: ImageFinder, file: str, content: CocoFile) -> dict[Id 
         seen.add(str(path))
         size = (entry.width or header.width, entry.height or header.height)
         if folder.check_size(path, header, size, file):
-            samples[key] = Sample(number, path, *size)
+            samples[key] = Sample(number, path, *size, text_id=entry.id if isinstance(entry.id, str) else None)
     return samples
 
 
