@@ -25,8 +25,8 @@ def in_python(text: str, names: Collection[str]) -> str:
             return match[0]
         if match['key']:
             return f'{name}={{{match["key"]!r}: {_literal(match["setting"])}}}'
-        if match['value']:
-            return f'{name}={"..." if match["value"].isupper() else _literal(match["value"])}'
+        if match['value'] and not match['value'].isupper():  # unlike a placeholder, such as DIR
+            return f'{name}={_literal(match["value"])}'
         return f'{name}=True' if name in _SWITCHES else f'`{name}`'
 
     return _FLAG.sub(reword, text)

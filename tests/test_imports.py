@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[1] / 'swin_dense'
 # A module may import from its own entry and from those before it. docs/architecture.md has the same order.
 ORDER = """
     __version__ errors wording files config.tree config.shipped rle ops swin.layers fast compat swin weights report data
-    inference.result apis.tiling inference.threads inference.video inference.jobs inference.inputs inference.base
-    inference.export fast.layers backbone fast.twins fast.det fast.seg fast.trial.cases
+    inference.result inference.uncertainty apis.tiling inference.threads inference.video inference.jobs
+    inference.inputs inference.base inference.export fast.layers backbone fast.twins fast.det fast.seg fast.trial.cases
     config engine det seg apis.build inference apis
     benchmark cli __main__
 """.split()  # noqa: SIM905
@@ -59,6 +59,7 @@ def test_imports_point_downwards():
             'import torch, swin_dense; swin_dense.SwinClassifier()(torch.zeros(1, 3, 9, 9))',
             'mmengine mmcv mmdet mmseg triton torchvision cv2',
         ),
+        ('from swin_dense import evaluate, export, load, train', 'torch numpy mmengine'),
         ('import swin_dense.backbone', 'mmdet mmseg'),
         ('import swin_dense.apis.train, swin_dense.det.task', 'mmseg'),
     ],

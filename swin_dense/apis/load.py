@@ -8,7 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from swin_dense.compat.noise import hide_known_warnings
+from swin_dense.compat.opencv import explain_missing_libraries
 from swin_dense.errors import UserError
+from swin_dense.wording import naming_arguments
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +32,19 @@ def load(
     `config` is needed only for a file that swin_dense did not write. `cfg_options` maps dotted keys to new values.
     `precision` is 'fp32' (the default), 'bf16' or 'fp16'.
     """
+    hide_known_warnings()
+    with naming_arguments(('config', 'device', 'cfg_options', 'precision')), explain_missing_libraries():
+        return load_model(checkpoint, config, device, cfg_options, precision)
+
+
+def load_model(
+    checkpoint: str | PathLike[str],
+    config: str | PathLike[str] | None = None,
+    device: 'str | torch.device | None' = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+) -> 'Model | OnnxModel':
+    """`load` for the commands, whose messages name flags."""
     if not str(checkpoint).lower().endswith('.onnx'):
         from swin_dense.inference.model import load_checkpoint
 

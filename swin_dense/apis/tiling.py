@@ -76,7 +76,7 @@ def join_tiles(predict: Predict, image: np.ndarray, size: int, overlap: float) -
     if max(height, width) <= size:
         return next(predict([image]))
     label_map = None
-    tiles, capped = [], False
+    tiles, capped, uncertainty = [], False, 0.0
     places = list(product(_spans(height, size, overlap), _spans(width, size, overlap)))
     results = predict(image[y : y + size, x : x + size].copy() for (y, _), (x, _) in places)
     for ((y, own_y), (x, own_x)), result in zip(places, results, strict=True):
@@ -88,8 +88,9 @@ def join_tiles(predict: Predict, image: np.ndarray, size: int, overlap: float) -
             label_map = np.empty((height, width), np.min_scalar_type(len(result.class_names)))
         inside = slice(own_y.start - y, own_y.stop - y), slice(own_x.start - x, own_x.stop - x)
         label_map[own_y, own_x] = result.label_map[inside]
+        uncertainty += result.uncertainty / len(places)
     if label_map is not None:
-        return Result(class_names=result.class_names, label_map=label_map)
+        return Result(class_names=result.class_names, label_map=label_map, uncertainty=uncertainty)
 
     tiles += _further_tiles(predict, image, size, tiles)
     objects = sorted(_objects(tiles), key=_score, reverse=True)

@@ -23,6 +23,9 @@ class Task(Protocol):
     def default_classes(self, config: Config) -> list[str]:
         """Names for the classes of a checkpoint that holds none."""
 
+    def default_category_ids(self, class_names: Sequence[str]) -> list[int] | None:
+        """For a checkpoint that holds no ids: those of the published data set with these classes, if there is one."""
+
     def fit_classes(self, config: Config, count: int) -> None: ...
 
     def fit_training_data(self, config: Config, spec: DatasetSpec) -> None:

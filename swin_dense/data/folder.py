@@ -17,10 +17,11 @@ from swin_dense.data.names import has_word, named_split
 from swin_dense.errors import UserError
 
 MAX_ANNOTATION_BYTES = 4 * 2**30
-# Pictures that labelling tools write beside their labels, which are neither photographs nor class masks.
+# Pictures that labelling tools and `predict` write beside their labels, which are neither photographs nor class masks.
 BY_PRODUCT = re.compile(
     r'(^|/)(segmentationobject[a-z]*/|(segmentationclass|annotations)visuali[sz]ation/|task-\d+-annotation-\d+-by-)'
     r'|_json/(img|label|label_viz)\.png$|_gt(fine|coarse)_(color|instance(train)?ids)\.png$'
+    r'|\.overlay\.jpg$|\.labels\.(png|tif)$'
 )
 Result = TypeVar('Result')
 

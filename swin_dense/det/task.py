@@ -29,6 +29,8 @@ from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
 
+_UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+
 
 def kind(config: Config) -> Kind:
     return 'instances' if has_branch(config.model, 'mask') or Trait.MASKS in traits(config.model) else 'boxes'
@@ -37,6 +39,11 @@ def kind(config: Config) -> Kind:
 def default_classes(config: Config) -> list[str]:
     counts = [_count(head) for head in class_heads(config.model)]
     return default_names(config, next(filter(None, counts), 1), DATASETS, CocoDataset.METAINFO['classes'])
+
+
+def default_category_ids(class_names: Sequence[str]) -> list[int] | None:
+    is_coco = tuple(name.replace('_', ' ') for name in class_names) == CocoDataset.METAINFO['classes']
+    return [number for number in range(1, 91) if number not in _UNUSED_COCO_IDS] if is_coco else None
 
 
 def fit_classes(config: Config, count: int) -> None:

@@ -13,9 +13,8 @@ from tqdm import tqdm
 
 from swin_dense.apis.tiling import check_tiling, join_tiles
 from swin_dense.data.bands import Reader
-from swin_dense.errors import UserError, check_counts
+from swin_dense.errors import UserError, check_counts, logger
 from swin_dense.inference.inputs import (
-    HELD_BYTES,
     INPUT_ERRORS,
     Input,
     count_images,
@@ -25,6 +24,8 @@ from swin_dense.inference.inputs import (
     read_inputs,
 )
 from swin_dense.inference.result import SCORE_THRESHOLD, Result
+from swin_dense.inference.threads import HELD_BYTES
+from swin_dense.inference.uncertainty import of_scores
 from swin_dense.wording import naming_arguments
 
 Item = TypeVar('Item')
@@ -134,10 +135,10 @@ class Run:
 
     def __init__(self, model: BaseModel, options: Options) -> None:
         self.model, self.options, cap = model, options, options.max_detections
-        if model.task == 'semantic':
-            for flag, value in {'--score-threshold': options.score_threshold, '--max-detections': cap}.items():
-                if value is not None:
-                    raise UserError(f'{flag} is for detectors, and this model labels every pixel. Leave it out.')
+        if model.task == 'semantic' and cap:
+            raise UserError('--max-detections is for detectors, and this model labels every pixel. Leave it out.')
+        if model.task == 'semantic' and options.score_threshold:
+            logger.warning('--score-threshold drops nothing here, since this model labels every pixel.')
         self.network = model.with_cap(cap) if cap and cap > (model.detection_cap or cap) else model
         self.tile = model.tile if options.tile is None else options.tile
         self.batch_size = options.batch_size or model.batch_size
@@ -200,6 +201,8 @@ class Run:
         return replace(kept, capped=result.capped or bool(kept.scores.min() >= self.threshold))
 
     def _finish(self, result: Result, item: Input) -> Result:
+        if result.label_map is None:
+            result.uncertainty = of_scores(result.scores, self.model.score_threshold)
         result = replace(
             self._capped(result, self.options.max_detections),
             image=self.model.reader.show(item.image()),

@@ -19,12 +19,11 @@ from swin_dense.data.bands import Reader
 from swin_dense.data.images import ImageError
 from swin_dense.errors import UserError, logger
 from swin_dense.inference.jobs import expand
-from swin_dense.inference.threads import mapped, prefetched
+from swin_dense.inference.threads import mapped, prefetched, room_for, thread_count
 from swin_dense.inference.video import VideoReader, is_video, stated_frames
 
 # What one input can cause and the next need not. PyTorch lacks memory with a RuntimeError.
 INPUT_ERRORS = (ValueError, RuntimeError, MemoryError, cv2.error)
-HELD_BYTES = 2**28  # of images that wait at any one stage, unless a single one is larger
 _BYTES = bytes | bytearray | memoryview
 _PATH = str | os.PathLike
 
@@ -79,15 +78,14 @@ def read_inputs(sources: Iterable[Any], reader: Reader, ahead: int) -> Generator
     """
 
     def room(item: Input) -> int:
-        return max(1, min(ahead, HELD_BYTES // max(item.size, 1)))
+        return room_for(item.values, ahead)
 
-    threads = min(ahead, 8, max(1, (os.cpu_count() or 1) // 2))
     for kind, group in groupby(sources, _kind):
         if kind == 'video':
             for path in group:
                 yield from prefetched(_frames(path, reader), room)
         elif kind == 'file' and isinstance(sources, list):
-            yield from mapped(partial(read_input, reader=reader), group, threads, room)
+            yield from mapped(partial(read_input, reader=reader), group, thread_count(ahead), room)
         else:
             yield from (read_input(source, reader, copy=not isinstance(sources, list)) for source in group)
 

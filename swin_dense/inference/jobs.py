@@ -13,7 +13,7 @@ from swin_dense.inference.video import VIDEO_SUFFIXES, is_video
 
 # Endings of their own keep outputs from meeting a photograph or a label map that already lies in the output folder.
 OVERLAY, VIDEO, LABELS, GEOTIFF = _ENDINGS = ('.overlay.jpg', '.overlay.mp4', '.labels.png', '.labels.tif')
-FRAMES, IMAGES, RESULTS = '.frames', 'images.json', 'results.json'
+FRAMES, IMAGES, TABLE, RESULTS = '.frames', 'images.json', 'images.csv', 'results.json'
 _NAMED = 3  # skipped files of one suffix
 
 
@@ -82,9 +82,15 @@ def earlier_predictions(out: Path) -> Iterator[str]:
     """The files of earlier runs, where an images.json of ours shows that there were any."""
     content = json.loads((out / IMAGES).read_bytes())
     listed = [image[key] for image in content['images'] for key in ('labels', 'geotiff') if key in image]
-    if content['annotations'] or not content['images'] or not all('overlay' in image for image in content['images']):
+    if (
+        content['annotations']
+        or not content['images']
+        or not all(image.keys() & {'overlay', 'uncertainty'} for image in content['images'])
+    ):
         return
     yield from (IMAGES, *listed) if listed else (IMAGES, RESULTS)
+    if content['info']:  # Release 0.1 wrote neither that nor a table.
+        yield TABLE
     for name in list_files(out):
         if name.endswith((OVERLAY, VIDEO)):
             yield name

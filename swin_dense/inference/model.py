@@ -16,7 +16,7 @@ from swin_dense.apis.build import build_model, build_trained_model, building
 from swin_dense.config.bands import reader_of
 from swin_dense.config.data import use_single_images
 from swin_dense.config.read import override, read_config
-from swin_dense.config.stored import prediction_settings
+from swin_dense.config.stored import prediction_settings, score_threshold
 from swin_dense.config.task import task_of
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.devices import autocast, check_precision, choose_device, explain_memory_errors
@@ -118,4 +118,7 @@ def load_checkpoint(
     use_single_images(settings)
     names = weights.classes or task_of(settings).default_classes(settings)
     network = build_trained_model(settings, weights, names).to(target)
-    return Model(settings, network, names, weights.meta.get('dataset_meta', {}).get('category_ids') or None, precision)
+    ids = weights.meta.get('dataset_meta', {}).get('category_ids') or task_of(settings).default_category_ids(names)
+    model = Model(settings, network, names, ids, precision)
+    model.score_threshold = score_threshold(weights)
+    return model

@@ -36,6 +36,7 @@ class Result:
     seconds: float | None = None  # from the video's first frame
     score_threshold: float = SCORE_THRESHOLD  # the lowest score that is drawn
     capped: bool = False  # whether the cap on detections may have cost objects above that score
+    uncertainty: float = 0.0  # how unsure the model is of the image, from 0 to 1
 
     def __len__(self) -> int:
         """The number of objects."""

@@ -73,22 +73,25 @@ class VideoReader:
         if rate := stream.average_rate or stream.guessed_rate:
             self.fps = Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
         stream.codec_context.thread_count = 1  # The complaints of other threads would be missed.
-        packets, start, seconds, lost = video.demux(stream), None, 0.0, 0
+        packets, start, seconds, lost = video.demux(stream), 0.0, 0.0, 0
         while (frames := self._decode_next(packets)) is not None:
             for frame in frames:
                 if frame.is_corrupt:
                     self._note('parts of a frame are missing')
                 lost += self._lost_before(frame.pts)
                 number, turns = self._count + lost, round(frame.rotation / 90)
-                start = start if self._count else frame.time
-                timed = start is not None and frame.time is not None and frame.time - start > seconds
-                seconds = frame.time - start if timed else self._count and seconds + 1 / self.fps
+                stamp = frame.dts if video.format.name == 'avi' else frame.pts  # AVI stores only the order of decoding.
+                time = None if stamp is None else float(stamp * stream.time_base)
+                if not self._count:
+                    start = time or 0
+                else:
+                    seconds = time - start if time and time - start > seconds else seconds + 1 / self.fps
                 self.pixel_shape = Fraction(str(stream.sample_aspect_ratio or 1)) ** (-1 if turns % 2 else 1)
                 self._count += 1
                 yield Frame(np.ascontiguousarray(np.rot90(frame.to_ndarray(format='rgb24'), turns)), number, seconds)
         # Some containers state only a duration, which includes the sound and says little if the frame rate varies.
         stated = stream.frames or (video.duration or 0) / 1e6 * self.fps
-        if max(self._count, ((start or 0) + seconds) * self.fps + 1) < 0.9 * stated - 1:
+        if max(self._count, (start + seconds) * self.fps + 1) < 0.9 * stated - 1:
             self.problem = f'truncated or damaged: only {self._count} of {stated:.0f} frames could be read.'
 
     def _lost_before(self, stamp: int | None) -> int:
@@ -163,7 +166,8 @@ def writing_video(file: BinaryIO, like: Path) -> Iterator[Callable[[np.ndarray, 
         next(frames, None)
     try:
         with av.open(file, 'w', 'mp4') as video:
-            stream = video.add_stream('libx264', source.fps, {'preset': 'veryfast', 'crf': '20'})
+            # With B-frames, a varying frame rate would give the file a wrong duration.
+            stream = video.add_stream('libx264', source.fps, {'preset': 'veryfast', 'crf': '20', 'bf': '0'})
             codec = stream.codec_context
             codec.time_base, codec.sample_aspect_ratio, codec.colorspace = _TICK, source.pixel_shape, _BT709
             yield add

@@ -1,7 +1,7 @@
 """Pictures of objects and label maps. Images are (H, W, 3) RGB arrays, and none is changed in place."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import cv2
@@ -15,7 +15,7 @@ from swin_dense.rle import Rle, decode_crop
 _PAPER = (255, 255, 255)
 _GAP = 8
 _CLOSE_UP = 300  # pixels a side
-_BAND = 512  # rows of a label map that are coloured at once, which bounds the temporary arrays
+_BAND = 128  # rows of a label map that are coloured at once, which keeps the temporary arrays in the cache
 
 
 def draw_instances(
@@ -68,8 +68,8 @@ def _paint_mask(picture: np.ndarray, rle: Rle, paint: Colour, line: int) -> None
     if not mask.size:
         return
     region = picture[y : y + mask.shape[0], x : x + mask.shape[1]]
-    tint = np.column_stack([0.58 * np.eye(3), 0.42 * np.array(paint)])
-    cv2.copyTo(cv2.transform(region, tint), mask.view(np.uint8), region)
+    tinted = cv2.convertScaleAbs(region, alpha=0.58)
+    cv2.add(tinted, (*(round(0.42 * level) for level in paint), 0), region, mask.view(np.uint8))
     outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x, y))
     cv2.drawContours(picture, outlines, -1, paint, max(1, line // 2), cv2.LINE_AA)
 
@@ -83,32 +83,39 @@ def draw_label_map(image: np.ndarray, label_map: np.ndarray, class_names: Sequen
     for top in range(0, len(image), _BAND):
         rows = slice(top, top + _BAND)
         labels = label_map[rows]
-        paint = palette.take(labels, axis=0, mode='clip')
-        picture[rows] = cv2.addWeighted(image[rows], 0.5, paint, 0.5, 0)
+        if labels.dtype == np.uint8:
+            paint = cv2.applyColorMap(labels, palette.take(np.arange(256)[:, None], axis=0, mode='clip'))
+        else:
+            paint = palette.take(labels, axis=0, mode='clip')
+        cv2.addWeighted(image[rows], 0.5, paint, 0.5, 0, picture[rows])
         below = label_map[np.minimum(np.arange(len(labels)) + top + line, len(image) - 1)]
         border = labels != below
         border[:, :-line] |= labels[:, :-line] != labels[:, line:]
-        picture[rows][border] = paint[border]
+        cv2.copyTo(paint, border.view(np.uint8), picture[rows])
     _name_regions(Tagger(picture), label_map, class_names)
     return picture
 
 
 def _name_regions(tagger: Tagger, label_map: np.ndarray, class_names: Sequence[str]) -> None:
     """Write each class's name at the point that lies deepest inside it, or inside another of its regions."""
-    step = math.ceil(max(label_map.shape) / 512)
-    coarse = label_map[::step, ::step]
+    step = math.ceil(max(label_map.shape) / 192)
+    coarse = label_map[::step, ::step].copy()
     labels, areas = np.unique(coarse, return_counts=True)
     # A speck's name would hide more than it explains. The small classes go first, having the least choice of place.
     for area, label in sorted(zip(areas, labels.tolist(), strict=True)):
         if label >= len(class_names) or area < coarse.size / 1000:
             continue
-        depth = cv2.distanceTransform(np.pad(coarse == label, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
-        spots: list[tuple[float, ...]] = []
-        while len(spots) < 6 and depth.any():
-            y, x = divmod(int(depth.argmax()), depth.shape[1])
-            spots.append(((x + 0.5) * step, (y + 0.5) * step, 0.5, 0.5))
-            cv2.circle(depth, (x, y), max(1, 2 * tagger.size // step), 0, cv2.FILLED)
-        tagger.write(class_names[label], colour(label), spots)
+        tagger.write(class_names[label], colour(label), _deepest(coarse == label, step, 2 * tagger.size))
+
+
+def _deepest(region: np.ndarray, step: int, apart: int) -> Iterator[tuple[float, ...]]:
+    depth = cv2.distanceTransform(np.pad(region, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1].copy()
+    for _ in range(6):
+        y, x = divmod(int(depth.argmax()), depth.shape[1])
+        if not depth[y, x]:
+            return
+        yield (x + 0.5) * step, (y + 0.5) * step, 0.5, 0.5
+        cv2.circle(depth, (x, y), max(1, apart // step), 0, cv2.FILLED)
 
 
 def contact_sheet(images: Sequence[np.ndarray], captions: Sequence[str], columns: int | None = None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Class colours, and the name tags that are written on pictures."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -49,6 +49,7 @@ def _font_file(letters: frozenset[str]) -> str:
 _font = lru_cache(maxsize=32)(ImageFont.truetype)
 
 
+@lru_cache(maxsize=256)
 def render_tag(text: str, size: int, background: Colour, max_width: int) -> np.ndarray:
     """One line of text on a coloured strip, shortened in the middle to fit `max_width`."""
     # File names that are not valid Unicode reach here with surrogates in them.
@@ -73,7 +74,7 @@ class Tagger:
         self.size = text_size(picture)
         self.taken = np.zeros((0, 4), int)
 
-    def write(self, text: str, background: Colour, spots: Sequence[Sequence[float]], size: int | None = None) -> bool:
+    def write(self, text: str, background: Colour, spots: Iterable[Sequence[float]], size: int | None = None) -> bool:
         """Put the tag at the first free spot, if any. A spot (x, y, a, b) pins fractions (a, b) of it to (x, y)."""
         height, width = self.picture.shape[:2]
         tag = render_tag(text, size or self.size, background, width)

@@ -16,6 +16,7 @@ from swin_dense.data.statistics import split_statistics
 from swin_dense.errors import UserError
 from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
+from swin_dense.inference.uncertainty import of_logits, sampling_step
 from swin_dense.seg.export import segmenter_graph
 
 # The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
@@ -72,13 +73,24 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
         config.model.pop('auxiliary_head', None)  # It only helps training, so files are often published without it.
 
 
+def default_category_ids(class_names: Sequence[str]) -> list[int] | None:
+    return None
+
+
 def detection_cap(config: Config) -> int | None:
     return None
 
 
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     labels = prediction.pred_sem_seg.data[0].cpu().numpy()
-    return Result(class_names=class_names, label_map=labels.astype(np.uint8 if len(class_names) <= 255 else np.uint16))
+    result = Result(
+        class_names=class_names, label_map=labels.astype(np.uint8 if len(class_names) <= 255 else np.uint16)
+    )
+    logits = prediction.seg_logits.data if 'seg_logits' in prediction else prediction.get('coarse_logits')
+    if logits is not None:
+        step = sampling_step(*logits.shape[1:])
+        result.uncertainty = of_logits(logits[:, ::step, ::step].float().cpu().numpy())
+    return result
 
 
 def export_graph(model: nn.Module) -> Graph:

@@ -14,7 +14,6 @@ import tifffile
 from PIL import Image
 from pycocotools.coco import COCO
 
-import swin_dense
 from swin_dense.cli import predict as command
 from swin_dense.errors import Stopped, UserError
 from swin_dense.files import MANIFEST
@@ -25,7 +24,7 @@ from tests.apis.colour_model import ColourModel
 def predict(tmp_path, monkeypatch):
     """Runs the command in an empty folder. The checkpoint argument names the stand-in model's task."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(vars(swin_dense), 'load', lambda task, **_: ColourModel(task))
+    monkeypatch.setattr(command, 'load_model', lambda task, *_: ColourModel(task))
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
     return lambda line: command.run(parser.parse_args(line.split()))
@@ -112,7 +111,8 @@ def test_bad_files_are_named_and_the_rest_go_on(predict, capsys):
     errors = capsys.readouterr().err
     assert all(name in errors for name in bad)
     assert '5 of 6' in errors
-    assert sorted(os.listdir('out')) == [MANIFEST, 'cut.overlay.mp4', 'images.json', 'results.json', 'z.overlay.jpg']
+    written = {MANIFEST, 'cut.overlay.mp4', 'images.csv', 'images.json', 'results.json', 'z.overlay.jpg'}
+    assert set(os.listdir('out')) == written
 
 
 @pytest.mark.parametrize('stem', ['clip', 'é%d'])
@@ -138,7 +138,7 @@ def test_a_video_is_predicted_frame_by_frame(predict, stem):
         ('empty --out out', 'empty holds no images'),
         ('images.json --out .', 'would be replaced'),
         ('a.png --out a.png', 'is a file'),
-        ('a.png --out out --tile 0', '--tile'),
+        ('a.png --out out --tile 8', '--tile'),
         ('a.png --out out --score-threshold 30', '--score-threshold'),
     ],
 )
@@ -183,8 +183,8 @@ def test_skipped_files_are_named(predict, capsys):
 
 
 def before_call(monkeypatch, number, action):
-    calls, usual = iter(range(1, 99)), ColourModel.__call__
-    monkeypatch.setattr(ColourModel, '__call__', lambda *both: (next(calls) == number and action()) or usual(*both))
+    calls, usual = iter(range(1, 99)), ColourModel.infer
+    monkeypatch.setattr(ColourModel, 'infer', lambda *both: (next(calls) == number and action()) or usual(*both))
 
 
 def test_an_image_that_the_model_fails_on_does_not_end_the_run(predict, monkeypatch, capsys):

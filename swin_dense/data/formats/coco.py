@@ -14,6 +14,7 @@ from swin_dense.data.objects import BadObject, Box
 from swin_dense.data.spec import DatasetSpec, Instance, Sample, fill_ids, quoted
 from swin_dense.errors import UserError
 
+PREDICTIONS_MARK = 'The images that swin_dense predicted'  # in a list that holds no labels
 _OTHER_TASKS = ('captions_', 'person_keypoints_', 'stuff_', 'panoptic_', 'image_info_')
 
 
@@ -23,6 +24,8 @@ def find(folder: Folder) -> list[str]:
     stems = set(map(stem_of, folder.images)) if files else set()
 
     def counts(file: str) -> bool:
+        if _lists_predictions(folder, file):
+            return False
         standard = name_of(file).startswith('instances_') and stem_of(file) not in stems
         if standard or folder.contains(file, b'"images"', b'"file_name"'):
             return True
@@ -32,6 +35,10 @@ def find(folder: Folder) -> list[str]:
         return bool(likely) and _is_cut(folder.root / file) and not folder.contains(file, b'"original_width"')
 
     return list(filter(counts, files))
+
+
+def _lists_predictions(folder: Folder, file: str) -> bool:
+    return name_of(file) == 'images.json' and folder.contains(file, PREDICTIONS_MARK.encode())
 
 
 def _is_cut(path: Path) -> bool:
@@ -100,7 +107,7 @@ def _choose_files(folder: Folder, files: list[str]) -> dict[str, list[str]]:
         if name_of(file).startswith(_OTHER_TASKS):
             if 'train' in folder.splits:
                 folder.report('note', file, f'{file} is for another task, and is not used.', 'such files')
-        elif folder.contains(file, b'"annotations"', b'"categories"'):
+        elif folder.contains(file, b'"annotations"', b'"categories"') and not _lists_predictions(folder, file):
             folder.report_unused(file, 'it lists no images.')
     return chosen
 

@@ -16,6 +16,7 @@ from swin_dense.data.formats.class_list import FILE_NAMES
 from swin_dense.data.formats.yolo_paths import Paths, label_files
 from swin_dense.data.names import SPLIT_WORD, name_of, named_split, parent_of, stem_of
 from swin_dense.data.objects import BadObject
+from swin_dense.data.polygons import without_inset
 from swin_dense.data.spec import DatasetSpec, Instance, Level, Sample, quoted, relative_path
 from swin_dense.errors import UserError
 
@@ -252,6 +253,7 @@ def _read_row(words: list[str], columns: Columns, sample: Sample, labels: dict[i
         raise BadObject("has coordinates far outside 0 to 1. Divide them by the image's width and height")
     pixels = [value * (sample.height if index % 2 else sample.width) for index, value in enumerate(values)]
     if len(pixels) > 4:
+        pixels = without_inset(pixels)
         return Instance(labels[int(number)], objects.bounds([pixels]), 0, segmentation=[pixels])
     x, y, across, down = pixels[0], pixels[1], abs(pixels[2]) / 2, abs(pixels[3]) / 2
     return Instance(labels[int(number)], (x - across, y - down, x + across, y + down), 0)

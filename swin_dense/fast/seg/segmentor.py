@@ -39,11 +39,14 @@ class FastEncoderDecoder(Twin, Replays, EncoderDecoder):
         choice = self._choose(inputs)
         if data_samples is None or not choice.fast:
             return super().predict(inputs, data_samples)
+        grids, images = _logits_and_axes(self, inputs, data_samples)
+        for sample, grid in zip(data_samples, grids, strict=True):
+            sample.coarse_logits = grid.permute(2, 0, 1)  # from which `to_result` tells how sure the model is
         maps = [
             label_image(grid, *map(_taps, axes))
             if choice.path == 'triton' and all(axis.coarse <= axis.length for axis in axes)
             else label_map([CoarseLogits(grid, *map(_matrix, axes))])
-            for grid, axes in zip(*_logits_and_axes(self, inputs, data_samples), strict=True)
+            for grid, axes in zip(grids, images, strict=True)
         ]
         # Whatever reads them next does so on the CPU. One transfer waits for the device once.
         joined = torch.cat([labels.flatten() for labels in maps]).cpu() if len(maps) > 1 else maps[0].flatten().cpu()
