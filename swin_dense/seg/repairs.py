@@ -17,4 +17,11 @@ def cross_entropy(
     return stock_cross_entropy(logits, labels, weight, ignore_index=ignore_index, **options)
 
 
+def accuracy(logits: Tensor, labels: Tensor, ignore_index: int = 255) -> Tensor:
+    """mmseg's share of right pixels, in percent. It picks the labelled ones out, for which the host must wait twice."""
+    labelled = labels != ignore_index
+    return 100 * ((logits.max(1).indices == labels) & labelled).sum() / labelled.sum().clamp(min=1)
+
+
+import_module('mmseg.models.decode_heads.decode_head').accuracy = accuracy  # type: ignore[attr-defined]
 import_module('mmseg.models.losses.cross_entropy_loss').cross_entropy = cross_entropy  # type: ignore[attr-defined]

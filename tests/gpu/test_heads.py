@@ -70,4 +70,4 @@ def test_no_detections(device):
 def test_label_maps(device):
     ours, stock = (model.eval().test_step(batch('upernet')) for model in pair('upernet_swin_t_ade20k', device))
     for found, expected in zip(ours, stock, strict=True):
-        assert (found.pred_sem_seg.data != expected.pred_sem_seg.data).float().mean() < 1e-3
+        assert (found.pred_sem_seg.data != expected.pred_sem_seg.data.cpu()).float().mean() < 1e-3

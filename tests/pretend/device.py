@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 NAME = 'pretend'
 _FACTORIES = """
@@ -81,8 +80,13 @@ class Remote(torch.Tensor):
 
 
 def _compute(operator, /, *args, **kwargs):
-    leaves, structure = tree_flatten((args, kwargs))
-    tensors, name = [x for x in leaves if isinstance(x, torch.Tensor)], operator.overloadpacket.__name__
+    tensors, name = [], operator.overloadpacket.__name__
+
+    def fetch(x):
+        tensors.append(x)
+        return x.local if isinstance(x, Remote) else x
+
+    local_args, local_kwargs = _map(fetch, args), {key: _map(fetch, value) for key, value in kwargs.items()}
     strangers = [x for x in tensors if x.is_cpu and x.dim()]
     is_download = args[0].is_cpu if name == 'copy_' else str(kwargs.get('device')) == 'cpu'
     if name not in ('copy_', '_to_copy') and not is_download:
@@ -94,14 +98,22 @@ def _compute(operator, /, *args, **kwargs):
         is_queued = kwargs.get('non_blocking') or (name == 'copy_' and args[2:] == (True,))
         _count(operator, tensors, waits, bool(strangers) and not is_queued)
 
-    local_args, local_kwargs = tree_unflatten([x.local if isinstance(x, Remote) else x for x in leaves], structure)
     with torch._C._DisableAutocast():
         result = operator(*local_args, **local_kwargs | ({'device': 'cpu'} if 'device' in kwargs else {}))
     if is_download or result is None:
         return result
-    result = tree_map_only(torch.Tensor, Remote, result)
-    aliases = operator.is_view or operator._schema.is_mutable
-    return return_and_correct_aliasing(operator, args, kwargs, result) if aliases else result
+    if not operator._schema.is_mutable or operator.is_view:
+        return _map(Remote, result)
+    if name.endswith('_') and torch.Tag.inplace_view not in operator.tags:
+        return args[0]
+    return return_and_correct_aliasing(operator, args, kwargs, _map(Remote, result))
+
+
+def _map(function, value):
+    """Over the tensors in an operator's arguments or results. PyTorch's `tree_map` is much slower."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([_map(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _needs_values(operator, name, args, kwargs):
@@ -130,7 +142,7 @@ def _autocast(operator, dtype, /, *args, **kwargs):
         return x.to(dtype or torch.get_autocast_dtype(NAME)) if eligible else x
 
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        return operator(*tree_map_only(torch.Tensor, cast, args), **kwargs)
+        return operator(*_map(cast, args), **kwargs)
 
 
 def _overloads(names):
