@@ -40,10 +40,10 @@ from swin_dense.weights.zoo import MODELS as ZOO
 
 
 def evaluate(
-    *paths: str | Path | None,
     config: str | Path | None = None,
     checkpoint: str | Path | None = None,
     work_dir: str | Path | None = None,
+    *,
     data: str | Path | None = None,
     data_options: Mapping[str, Any] | None = None,
     tta: bool = False,
@@ -57,10 +57,12 @@ def evaluate(
 ) -> dict[str, float | None]:
     """Return the metrics, and write them, the predictions and a report to `work_dir`.
 
-    `paths` is a checkpoint, or a config, a checkpoint and perhaps a work directory. Without a config, the checkpoint's
-    own is used. A `tile` of 0 scores whole images. With `test_dev`, only a submission is written.
+    A checkpoint that is given alone is scored with its own config. A `tile` of 0 scores whole images. With `test_dev`,
+    only a submission is written.
     """
-    config, checkpoint, work_dir = _name_paths(paths, config=config, checkpoint=checkpoint, work_dir=work_dir)
+    config, checkpoint = (config, checkpoint) if checkpoint else (None, config)
+    if not checkpoint or str(checkpoint).endswith('.py'):
+        raise UserError('Name the checkpoint to score, such as best.pth. A config goes before it, and may be left out.')
     if tile and tile < MIN_TILE:
         raise UserError(f'Give --tile at least {MIN_TILE} pixels, or 0 for whole images, not {tile}.')
     with logging_to():
@@ -85,14 +87,6 @@ def evaluate(
             pictures = claim_for_pictures(Path(show_dir), spec.splits['val'] if spec else [])
             runner.register_hook(_ShowHook(pictures, reader_of(settings), score_threshold(weights)))
         return _submit(runner) if test_dev else _score(runner, score_threshold(weights), show_dir)
-
-
-def _name_paths(paths: tuple, **named: Any) -> list[Any]:
-    names = ['checkpoint'] if len(paths) == 1 and named['checkpoint'] is None else list(named)
-    given = dict(zip(names, paths, strict=False))
-    if len(paths) > len(named) or any(named[name] for name in given) or not (named := named | given)['checkpoint']:
-        raise TypeError('evaluate() takes a checkpoint, or a config, a checkpoint and a work_dir, each once.')
-    return list(named.values())
 
 
 def _read_settings(

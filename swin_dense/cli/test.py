@@ -4,7 +4,6 @@ import argparse
 
 from swin_dense.cli.data_options import add_data_options, data_options
 from swin_dense.cli.options import add_run_options, cfg_options, check_run_paths
-from swin_dense.errors import UserError
 from swin_dense.weights.sources import check_source
 
 
@@ -28,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     args.config, args.checkpoint = (args.first, args.second) if args.second else (None, args.first)
-    if args.checkpoint.endswith('.py'):
-        raise UserError(f'{args.checkpoint} is a config. Name the checkpoint after it, such as best.pth.')
     check_run_paths(args)
     check_source(args.checkpoint)
     from swin_dense.apis.evaluate import evaluate

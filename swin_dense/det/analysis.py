@@ -24,6 +24,7 @@ _REMEDIES = {
 }
 _REMEDIES |= {'class_and_box': _REMEDIES['wrong_class'], _LOOSE: _REMEDIES['poor_box']}
 _NOTABLE = 0.005  # of AP
+_WORTH_A_THRESHOLD = 0.05  # of F1
 
 
 def analyse(scores: Scores, matches: Matches, names: Sequence[str]) -> None:
@@ -39,7 +40,9 @@ def analyse(scores: Scores, matches: Matches, names: Sequence[str]) -> None:
         row |= {key: number(values[label]) for key, values in columns.items()}
         row['best_threshold'] = best_cut(matches.scores[index], matches.hit[index], matches.objects[label])
     lost = errors.ap_lost()
-    by_class = {names[i]: {kind: float(lost[kind][i]) for kind in CAUSES} for i in np.flatnonzero(matches.objects)}
+    by_class = {
+        names[i]: {kind: float(lost[kind][i]) for kind in CAUSES} for i in np.flatnonzero(matches.objects).tolist()
+    }
     mean = {kind: float(np.nanmean(lost[kind])) for kind in CAUSES if by_class}
     scores.confusion = Confusion(names, counts, has_background=True)
     scores.analysis = Analysis(
@@ -74,18 +77,25 @@ def weakest_class(scores: Scores) -> Advice | None:
     assert scores.analysis and scores.confusion
     kind = 'bbox' if 'bbox_mAP' in scores.metrics else 'segm'
     rows: Mapping[str, Any] = scores.per_class
-    name = min(scores.analysis.ap_lost_by_class, key=lambda name: rows[name][f'{kind}_AP'], default=None)
+    labelled = scores.analysis.ap_lost_by_class
+    name = min(labelled, key=lambda name: (rows[name][f'{kind}_AP'], -rows[name]['objects']), default=None)
     if name is None or (ap := rows[name][f'{kind}_AP']) > 1 - _NOTABLE:
         return None
-    lost, loose = scores.analysis.ap_lost_by_class[name], rows[name][f'{kind}_AP50'] - ap
+    lost, loose = labelled[name], rows[name][f'{kind}_AP50'] - ap
     findings = [f'At the threshold {scores.analysis.threshold:g}: {_outcomes(scores.confusion, name)}.']
+    own_best = np.nanmax(scores.analysis.curves['F1'][list(rows).index(name)])
+    if own_best > rows[name]['F1'] + _WORTH_A_THRESHOLD:
+        findings.append(
+            f'At its own best threshold, {rows[name]["best_threshold"]:g}, its F1 would be about {100 * own_best:.0f}, '
+            f'not {100 * rows[name]["F1"]:.0f}.'
+        )
     ranked = [cause for cause in sorted(lost, key=lambda cause: -lost[cause]) if lost[cause] >= _NOTABLE]
     if ranked:
         findings.append(f'AP lost at IoU 0.5: {", ".join(f"{100 * lost[c]:.1f} to {CAUSES[c][0]}" for c in ranked)}.')
+    costs = {cause: lost[cause] for cause in ranked}
     if loose >= _NOTABLE:
         findings.append(f'The stricter IoUs cost {100 * loose:.1f} more: what it finds is not outlined as labelled.')
-    # AP at IoU 0.5 is one of ten that are averaged, but an error there is an error at the other nine too.
-    costs = {cause: lost[cause] for cause in ranked} | {_LOOSE: loose}
+        costs[_LOOSE] = loose
     remedies = dict.fromkeys(_REMEDIES[cause] for cause in sorted(costs, key=lambda cause: -costs[cause])[:2])
     figures = f'AP {as_text("AP", ap)}, and {as_text("AP", ap + loose)} at IoU 0.5'
     return Advice(f'Weakest class: {name} ({"box" if kind == "bbox" else "mask"} {figures})', findings, list(remedies))
@@ -94,7 +104,12 @@ def weakest_class(scores: Scores) -> Advice | None:
 def _outcomes(confusion: Confusion, name: str) -> str:
     label = list(confusion.class_names).index(name)
     row, column = confusion.counts[label], confusion.counts[:, label]
-    parts = [f'{row[label]} of {row.sum()} found']
-    if (others := np.where(np.arange(len(row)) == label, 0, row)[:-1]).any():
-        parts.append(f'{others.max()} taken for {confusion.class_names[others.argmax()]}')
-    return f'{", ".join(parts)}; {column.sum() - column[label]} of {column.sum()} detections false'
+
+    def most_confused(line: np.ndarray, words: str) -> str:
+        others = np.where(np.arange(len(line)) == label, 0, line)[:-1]
+        return f', {others.max()} {words} {confusion.class_names[int(others.argmax())]}' if others.any() else ''
+
+    return (
+        f'{row[label]} of {row.sum()} found{most_confused(row, "taken for")}; '
+        f'{column.sum() - column[label]} of {column.sum()} detections false{most_confused(column, "of them on")}'
+    )

@@ -22,7 +22,7 @@ class Errors:
             'wrong_class': self.other_iou >= MATCH_IOU,
             'duplicate': self.own >= 0,
             'background': self.other_iou <= BACKGROUND_IOU,
-            'class_and_box': True,
+            'class_and_box': ~matches.hit,
         }
         self.kinds: dict[str, np.ndarray] = {}
         for kind, test in tests.items():  # The first that applies.
@@ -35,15 +35,13 @@ class Errors:
         matches = self.matches
         unfound = matches.missed(matches.hit)
         # Of the near misses on an object that was not found, the surest becomes a hit. Other errors are dropped.
-        near = np.flatnonzero(self.kinds['poor_box'] | self.kinds['wrong_class'])
-        near = near[unfound[self.meant[near]]]
-        reached, first = np.unique(self.meant[near], return_index=True)
-        unfound[reached] = False
+        near = self._surest_near_misses(True, unfound)
+        unfound[self.meant[near]] = False
 
         members = matches.by_class(matches.counted)
         hits, mended = [matches.hit[index] for index in members], {}
         for kind, wrong in self.kinds.items():
-            fixed = near[first][wrong[near[first]]]
+            fixed = near[wrong[near]]
             labels, hit, kept = matches.labels.copy(), matches.hit.copy(), matches.counted & ~wrong
             labels[fixed], hit[fixed], kept[fixed] = matches.object_labels[self.meant[fixed]], True, True
             mended[kind] = _ap([hit[index] for index in matches.by_class(kept, labels)], matches.objects)
@@ -55,29 +53,25 @@ class Errors:
 
     def suspects(self, threshold: float) -> list[Suspect]:
         """The surest detections that the labels contradict, where the model has no other answer that agrees."""
-        matches, suspects = self.matches, []
-        kept = matches.kept(threshold)
-        index, missed = np.flatnonzero(kept & ~matches.hit), np.append(matches.missed(kept), False)
-        disputed, alone = missed[self.meant[index]], np.maximum(self.own_iou, self.other_iou)[index] < _SAME_THING
-        tests = {
-            'wrong class': disputed & self.kinds['wrong_class'][index],
-            'poor box': disputed & self.kinds['poor_box'][index],
-            'missing label': alone,
-        }
-        kinds, seen = np.select(list(tests.values()), range(len(tests)), -1), set()
-        for detection, kind in zip(index[kinds >= 0], kinds[kinds >= 0], strict=True):
-            name, meant = list(tests)[kind], self.meant[detection]
-            if name != 'missing label' and meant in seen:
-                continue
-            labelled = None if name == 'missing label' else int(matches.object_labels[meant])
-            seen.add(None if labelled is None else meant)
-            found = matches.images[detection], matches.labels[detection], matches.scores[detection]
-            suspects.append(
-                Suspect(name, *(value.item() for value in found), matches.box(detection).tolist(), labelled)
-            )
-            if len(suspects) == _MOST_SUSPECTS:
-                break
+        matches, kept = self.matches, self.matches.kept(threshold)
+        false = kept & ~matches.hit
+        near = self._surest_near_misses(false, matches.missed(kept))
+        alone = np.flatnonzero(false & (np.maximum(self.own_iou, self.other_iou) < _SAME_THING))
+        suspects = []
+        for index in np.union1d(near, alone[:_MOST_SUSPECTS])[:_MOST_SUSPECTS]:
+            kind, labelled = 'missing label', None
+            if index in near:
+                kind = 'poor box' if self.kinds['poor_box'][index] else 'wrong class'
+                labelled = int(matches.object_labels[self.meant[index]])
+            image, label, score = int(matches.images[index]), int(matches.labels[index]), float(matches.scores[index])
+            suspects.append(Suspect(kind, image, label, score, matches.box(index).tolist(), labelled))
         return suspects
+
+    def _surest_near_misses(self, detections: np.ndarray | bool, objects: np.ndarray) -> np.ndarray:
+        """For each of the `objects`, the first of the `detections` that has it with a poor box or a wrong class."""
+        near = np.flatnonzero(detections & (self.kinds['poor_box'] | self.kinds['wrong_class']))
+        near = near[objects[self.meant[near]]]
+        return near[np.unique(self.meant[near], return_index=True)[1]]
 
 
 def confusion(matches: Matches, threshold: float) -> np.ndarray:

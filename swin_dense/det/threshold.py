@@ -18,7 +18,7 @@ def curves(matches: Matches) -> dict[str, np.ndarray]:
     """The `rates` at each of THRESHOLDS, with a row for each class and a last one for all objects together."""
     counts = np.zeros((2, matches.classes + 1, len(THRESHOLDS)), int)
     labels, hit, scores = (values[matches.counted] for values in (matches.labels, matches.hit, matches.scores))
-    ends = np.searchsorted(-scores, -THRESHOLDS.astype(np.result_type(scores, np.float32)), 'right')
+    ends = np.searchsorted(-scores, (-THRESHOLDS).astype(np.result_type(scores, np.float32)), 'right')
     for column, part in enumerate(map(slice, [*ends[1:], 0], ends)):
         counts[:, :-1, column] = [
             np.bincount(x, minlength=matches.classes) for x in (labels[part][hit[part]], labels[part])

@@ -34,7 +34,7 @@ Read = Callable[[Path], np.ndarray | None]
 AT_THRESHOLD = ('score_threshold', 'precision', 'recall', 'F1')
 _WORST_IMAGES, _SUSPECTS = 6, 9
 _LONGEST_TABLE, _SHORTENED_TABLE = 150, 30  # classes in the log
-_SILENCES = 20, 300  # seconds between lines of progress: at first, and at most
+_SILENCES = 20.0, 300.0  # seconds between lines of progress: at first, and at most
 # The first of these that an evaluator gives are the ones to quote. Their mean picks the best checkpoint.
 _HEADLINES = (('bbox_mAP', 'segm_mAP'), ('mIoU',), ('mDice',), ('mFscore',), ('mAP',), ('PQ',))
 

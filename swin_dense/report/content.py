@@ -9,7 +9,7 @@ import numpy as np
 CAUSES = {
     'wrong_class': ('wrong classes', 'On an object of another class'),
     'poor_box': ('poor boxes', 'On an object of its class, but with an IoU of only 0.1 to 0.5'),
-    'class_and_box': ('both at once', 'On an object of another class, with an IoU of only 0.1 to 0.5'),
+    'class_and_box': ('class and box', 'On an object of another class, with an IoU of only 0.1 to 0.5'),
     'duplicate': ('duplicates', 'On an object that a surer detection has found'),
     'background': ('background', 'Where nothing is labelled'),
     'miss': ('misses', 'An object with no detection, not even one with a wrong class or a poor box'),

@@ -14,8 +14,8 @@ from swin_dense.rle import Rle, decode_crop
 
 _PAPER = (255, 255, 255)
 _GAP = 8
-_CLOSE_UP = 300  # pixels a side
 _BAND = 128  # rows of a label map that are coloured at once, which keeps the temporary arrays in the cache
+_CLOSE_UP = 220  # pixels a side
 
 
 def draw_instances(

@@ -7,7 +7,7 @@ import numpy as np
 
 from swin_dense.report.charts import COLOURS, bar_chart, legend, line_chart, small_curves
 from swin_dense.report.content import CAUSES, Analysis, Confusion, Example
-from swin_dense.report.parts import MOST_CURVES, class_table, example, gallery, table
+from swin_dense.report.parts import class_table, example, gallery, table
 
 _ROOMY_MATRIX = 26  # classes that fit the page's width in large cells
 _LARGEST_MATRIX = 150
@@ -32,8 +32,8 @@ def threshold_section(analysis: Analysis, weakest_first: Sequence[str]) -> str:
         return f'{note}<div class="charts">{charts}</div>'
     if len(rows) <= len(COLOURS):
         charts += chart('F1 of each class', {name: analysis.curves['F1'][row] for name, row in rows.items()})
-    shown = [name for name in weakest_first if name in rows][:MOST_CURVES]
-    small = [small_curves(name, list(curves_of(rows[name]).values()), analysis.threshold) for name in shown]
+    found = [name for name in weakest_first if name in rows and analysis.curves['F1'][rows[name], 0]]
+    small = (small_curves(name, list(curves_of(rows[name]).values()), analysis.threshold) for name in found)
     each = f'<h3>Each class</h3>{legend(list(analysis.curves))}{gallery(small, len(rows))}'
     return f'{note}<div class="charts">{charts}</div>{each}'
 
@@ -93,7 +93,7 @@ def confusion_section(confusion: Confusion) -> str:
         note += f' Left out: {classes - len(shown):,} of {classes:,} classes, with the fewest {unit} or none.'
     matrix = table(['', *(names[column] for column in columns)], rows)
     kind = 'matrix dense' if len(columns) > _ROOMY_MATRIX else 'matrix'
-    return f'<p>{note}</p><div class="{kind}">{matrix}</div>{_largest(names, counts, shares, unit)}'
+    return f'<p>{note}</p><div class="{kind}">{matrix}</div>{_largest(names, counts[:classes, :classes], shares, unit)}'
 
 
 def _largest(names: Sequence[str], counts: np.ndarray, shares: np.ndarray, unit: str) -> str:
@@ -102,5 +102,5 @@ def _largest(names: Sequence[str], counts: np.ndarray, shares: np.ndarray, unit:
         (f'{names[i]} → {names[j]}', [f'<td>{counts[i, j]:,}</td><td>{shares[i, j]:.1%}</td>'])
         for i, j in mistakes[np.argsort(-counts[tuple(mistakes.T)], kind='stable')[:10]]
     ]
-    largest = table(['True class → predicted class', unit.capitalize(), 'Share of the row'], rows)
-    return largest and f'<h3>Largest confusions</h3>{largest}'
+    largest = table(['True class → predicted class', unit.capitalize(), 'Share of the true class'], rows)
+    return largest and f'<h3>Largest confusions between classes</h3>{largest}'

@@ -11,7 +11,7 @@ from swin_dense.files import write_output
 from swin_dense.report.charts import COLOURS, Points, line_chart, small_curve
 from swin_dense.report.content import Advice, Report
 from swin_dense.report.errors import confusion_section, lost_section, suspects_section, threshold_section
-from swin_dense.report.parts import MOST_CURVES, class_table, example, gallery, number, table
+from swin_dense.report.parts import class_table, example, gallery, number, table
 from swin_dense.report.scores import percentage, weakest_first
 from swin_dense.report.style import STYLE
 
@@ -106,6 +106,6 @@ def _precision_recall(curves: Mapping[str, Sequence[float]]) -> str:
         return ''
     note = '<p>Precision against recall at IoU 0.5, both from 0 to 1. In brackets: the AP there, 0 to 100.</p>'
     if len(ranked) > len(COLOURS):
-        return note + gallery([small_curve(*item) for item in list(ranked.items())[::-1][:MOST_CURVES]], len(ranked))
+        return note + gallery((small_curve(name, x) for name, x in reversed(ranked.items()) if max(x)), len(ranked))
     series = {name: list(zip(np.linspace(0, 1, len(curve)), curve, strict=True)) for name, curve in ranked.items()}
     return f'{note}<div class="charts">{line_chart("Precision", series, "recall", unit_square=True)}</div>'

@@ -2,15 +2,16 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from itertools import islice
 
 from PIL import Image
 
 from swin_dense.report.content import Example
 from swin_dense.report.scores import as_text, percentage
 
-MOST_CURVES = 36  # small ones, of the weakest classes
+_MOST_CURVES = 36
 _PICTURE_SIDE = 1100
 
 
@@ -39,9 +40,11 @@ def class_table(classes: Mapping[str, Mapping[str, float | None]], scale: str | 
     return table(['Class', *columns], rows)
 
 
-def gallery(curves: Sequence[str], classes: int) -> str:
-    note = f'<p>The {len(curves)} weakest of {classes:,} classes.</p>' if classes > len(curves) else ''
-    return f'{note}<div class="curves">{"".join(curves)}</div>'
+def gallery(curves: Iterable[str], classes: int) -> str:
+    """`curves` has the weakest class first, and none of a class that was never found, whose curve is empty."""
+    shown = list(islice(curves, _MOST_CURVES))
+    note = f'<p>{len(shown)} of {classes:,} classes: the weakest of those that were found at all.</p>'
+    return f'{note * (classes > len(shown))}<div class="curves">{"".join(shown)}</div>'
 
 
 def example(example: Example) -> str:

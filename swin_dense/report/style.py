@@ -7,7 +7,8 @@ body { margin: 0 auto; max-width: 1180px; padding: 24px 20px 60px; color: #1c233
 h1 { margin: 0 0 6px; font-size: 26px }
 h2 { margin: 36px 0 12px; padding-bottom: 5px; border-bottom: 1px solid #d9dee6; font-size: 19px }
 h3 { margin: 22px 0 8px; font-size: 15px }
-h1, aside, figcaption, .legend, .settings td { overflow-wrap: anywhere }
+h1, aside, figcaption, .legend, .settings td, .confusion > .scroll tbody th {
+    overflow-wrap: anywhere }
 nav a { margin-right: 14px; color: #1769d2; text-decoration: none; display: inline-block }
 p, small, .absent { color: #5b6575 }
 figure { margin: 0 }
@@ -27,7 +28,7 @@ aside h3, aside ul { margin: 12px 0 }
 .charts figure { max-width: 560px }
 .legend { display: flex; flex-wrap: wrap; gap: 0 14px; padding-left: 12%; font-size: 13px }
 .legend i { display: inline-block; width: 14px; height: 4px; margin: 0 5px 3px 0 }
-.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(104px, 176px)); gap: 12px }
+.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30%, 170px), 1fr)); gap: 12px }
 .threshold > .legend { margin-bottom: 8px; padding: 0 }
 dl { display: grid; grid-template-columns: auto 1fr; gap: 4px 14px; align-content: center; font-size: 14px }
 dd { margin: 0; color: #5b6575 }
@@ -42,7 +43,8 @@ thead th:first-child, .settings td { text-align: left }
 .settings th { color: #5b6575; vertical-align: top }
 :is(.classes, .errors) tr > :first-child { position: sticky; left: 0 }
 :is(.classes, .errors) thead th:first-child { z-index: 2 }
-:is(.classes, .errors) th span { display: block; width: max-content; max-width: 35vw; overflow-wrap: anywhere }
+:is(.classes, .errors) th span { display: block; width: max-content; max-width: min(35vw, 240px);
+    overflow-wrap: anywhere }
 :is(.classes, .errors) thead th + th span { margin-left: auto }
 td.bar { min-width: 88px; background: linear-gradient(#cfe1f9, #cfe1f9) 0 50% / var(--share) 70% no-repeat }
 
@@ -64,4 +66,5 @@ td.bar { min-width: 88px; background: linear-gradient(#cfe1f9, #cfe1f9) 0 50% / 
 .example img { max-height: 560px; object-fit: contain; object-position: left }
 .suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)); gap: 0 28px }
 .suspects .example { display: grid; align-content: space-between; font-size: 13px }
+@media (max-width: 600px) { .worst .example > div { grid-template-columns: 1fr } }
 """

@@ -136,7 +136,5 @@ def test_a_users_file_stays(trained, tmp_path, name):
 def test_wrong_calls_are_refused(trained, capsys):
     with pytest.raises(UserError, match='--tile'):
         evaluate(trained['det'] / 'best.pth', tile=-1)
-    with pytest.raises(TypeError, match='each once'):
-        evaluate('a.py', 'b.pth', config='c.py')
     assert main(['test', str(trained['det'] / 'config.py')]) == 1
     assert 'Name the checkpoint' in capsys.readouterr().err

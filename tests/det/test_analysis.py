@@ -178,7 +178,7 @@ def test_one_sure_error_is_named_as_the_cause(label, box, cause, suspect):
     assert max(lost, key=lost.get) == cause
     assert [(x.kind, x.label, x.labelled) for x in metric.scores.analysis.suspects] == [suspect] * bool(suspect)
     advice = metric.weakest()
-    assert advice.summary.startswith('Weakest class: 0 ') and f'{100 * lost[cause]:.1f} to ' in advice.findings[1]
+    assert advice.summary.startswith('Weakest class: 0 ') and f'{100 * lost[cause]:.1f} to ' in str(advice)
     assert ('1 taken for 1' in advice.findings[0]) == (cause == 'wrong_class')
 
 
