@@ -17,7 +17,7 @@ def rates(hits: np.ndarray, detections: np.ndarray, objects: np.ndarray) -> dict
 def curves(matches: Matches) -> dict[str, np.ndarray]:
     """The `rates` at each of THRESHOLDS, with a row for each class and a last one for all objects together."""
     counts = np.zeros((2, matches.classes + 1, len(THRESHOLDS)), int)
-    labels, hit, scores = (values[matches.counted] for values in (matches.labels, matches.hit, matches.scores))
+    labels, hit, scores = matches.labels[matches.counted], matches.hit[matches.counted], matches.scores[matches.counted]
     ends = np.searchsorted(-scores, (-THRESHOLDS).astype(np.result_type(scores, np.float32)), 'right')
     for column, part in enumerate(map(slice, [*ends[1:], 0], ends)):
         counts[:, :-1, column] = [
