@@ -4,6 +4,7 @@ pycocotools only converts whole images, which costs the image's area for every o
 Runs go down the columns, and alternate between background and object, starting with background.
 """
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,17 @@ def encode_crop(mask: np.ndarray, x: int, y: int, height: int, width: int) -> Rl
 
     Parts of the mask that fall outside the image are dropped.
     """
-    x, y, height, width = int(x), int(y), int(height), int(width)
+    return encode_crops([(mask, x, y)], height, width)[0]
+
+
+def encode_crops(crops: Iterable[tuple[np.ndarray, int, int]], height: int, width: int) -> list[Rle]:
+    """`encode_crop` for each (mask, x, y) of one image, with their text written in one pass."""
+    height, width = int(height), int(width)
+    ends = [_run_ends(mask, int(x), int(y), height, width) for mask, x, y in crops]
+    return encode_ends(np.concatenate(ends), height, width) if ends else []
+
+
+def _run_ends(mask: np.ndarray, x: int, y: int, height: int, width: int) -> np.ndarray:
     mask = mask[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
     columns = np.zeros((mask.shape[1], mask.shape[0] + 2), bool)
     columns[:, 1:-1] = mask.T
@@ -28,7 +39,7 @@ def encode_crop(mask: np.ndarray, x: int, y: int, height: int, width: int) -> Rl
     # A run that reaches the bottom of the image and goes on at the top of the next column is one run.
     joins = np.flatnonzero(edges[1:] == edges[:-1])
     edges = np.delete(edges, np.concatenate([joins, joins + 1]))
-    return encode_ends(np.append(edges[edges < height * width], height * width), height, width)[0]
+    return np.append(edges[edges < height * width], height * width)
 
 
 def encode_ends(ends: np.ndarray, height: int, width: int) -> list[Rle]:

@@ -8,6 +8,7 @@ write into these buffers.
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -30,15 +31,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device='cpu').set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
 
 
-def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, row_bytes: int) -> Tensor:
-    """`function(rows)` for a function that treats each row alone, with temporaries of `row_bytes` for each."""
-    first, *others = rows.tensor_split(min(-(-len(rows) * row_bytes // PIECE), len(rows)) or 1)
-    start = function(first)
-    if not others:
-        return start
-    result = empty((len(rows), *start.shape[1:]), start.dtype)
-    for index, target in enumerate(result.tensor_split(1 + len(others))):
-        target.copy_(function(others[index - 1]) if index else start)
+def in_pieces(function: Callable[..., Tensor], row_bytes: int, *inputs: Tensor) -> Tensor:
+    """`function(*inputs)` for a function that treats each row alone, with temporaries of `row_bytes` for each."""
+    rows = len(inputs[0])
+    if (count := min(-(-rows * row_bytes // PIECE), rows)) <= 1:
+        return function(*inputs)
+    pieces = map(function, *(x.tensor_split(count) for x in inputs))
+    first = next(pieces)
+    result = empty((rows, *first.shape[1:]), first.dtype)
+    for target, piece in zip(result.tensor_split(count), chain([first], pieces), strict=True):
+        target.copy_(piece)
     return result
 
 

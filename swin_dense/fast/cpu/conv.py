@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from swin_dense.fast.cpu import onednn
 from swin_dense.fast.cpu.buffers import PIECE, empty, in_pieces
 from swin_dense.fast.cpu.fourier import Fourier
-from swin_dense.fast.cpu.linear import Product, product_of
+from swin_dense.fast.cpu.linear import Product, multiply
 from swin_dense.fast.cpu.prepared import prepared
 from swin_dense.fast.cpu.sums import Sums
 from swin_dense.fast.cpu.winograd import Winograd
@@ -35,8 +35,8 @@ def convolve_grid(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool)
     """A 1x1 or 3x3 convolution that keeps the size, then ReLU if asked."""
     dtype = computing_dtype(grid)
     if weight.shape[2:] == (1, 1):
-        product = partial(product_of(weight, bias, dtype), activation='relu' if relu else 'none')
-        return in_pieces(product, grid.flatten(0, 2), len(weight) * dtype.itemsize).unflatten(0, grid.shape[:3])
+        product = partial(multiply, weight=weight.flatten(1), bias=bias, activation='relu' if relu else 'none')
+        return in_pieces(product, len(weight) * dtype.itemsize, grid.flatten(0, 2)).unflatten(0, grid.shape[:3])
     method, *size = form = _method(grid, weight, dtype)
     return prepared((form, dtype), lambda: method(weight.detach(), bias, dtype, *size), weight, bias)(grid, relu)
 

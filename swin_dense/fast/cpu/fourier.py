@@ -54,4 +54,4 @@ class Fourier:
             return pixels.relu_() if relu else pixels
 
         row_bytes = len(self.to_points) * grid.shape[3] * self.to_points.itemsize
-        return in_pieces(convolve, grid.flatten(1, 2), row_bytes).unflatten(1, grid.shape[1:3])
+        return in_pieces(convolve, row_bytes, grid.flatten(1, 2)).unflatten(1, grid.shape[1:3])

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from swin_dense.fast.choose import is_cpu_float32, is_cpu_tuned
 from swin_dense.fast.cpu import onednn
-from swin_dense.fast.cpu.prepared import forget, prepared
 from swin_dense.fast.cpu.recompute import Kernels, Layer, unchanged
 from swin_dense.ops.modes import computing_dtype
 
@@ -22,28 +21,28 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {'none': unchanged, 'relu'
 
 
 class Product:
-    """A linear layer with its weight narrowed and packed, where no gradient is needed."""
+    """A linear layer with its weight narrowed and packed, for weights that have to be rearranged in any case.
+
+    For others, packing saves no more than it costs to check that they have not changed.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.packed, self.weight = onednn.computes_in(dtype), weight.detach().flatten(1).to(dtype)
-        self.weight = onednn.pack_for_product(self.weight) if self.packed else self.weight
+        self.packed, weight = onednn.computes_in(dtype), weight.detach().to(dtype)
+        self.weight = onednn.pack_for_product(weight) if self.packed else weight
         self.bias = bias if bias is None else bias.detach().to(dtype)
 
     def __call__(self, x: Tensor, activation: str = 'none') -> Tensor:
         return (onednn.product if self.packed else _plain)(x.to(self.weight.dtype), self.weight, self.bias, activation)
 
 
-def product_of(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
-    return prepared(dtype, lambda: Product(weight, bias, dtype), weight, bias)
-
-
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = 'none') -> Tensor:
     """`activation(F.linear(x, weight, bias))` where no gradient is needed. `weight` may be a transposed view."""
-    if is_cpu_float32(x) and x.numel() * len(weight) >= _SMALLEST_PRODUCT and onednn.computes_in(x.dtype):
-        if not (weight.is_contiguous() or weight.T.is_contiguous()):
-            weight = weight.contiguous()
-        return onednn.product(x, weight, bias, activation)
-    return _plain(x, weight, bias, activation)
+    large = is_cpu_tuned(x) and x.numel() * len(weight) >= _SMALLEST_PRODUCT
+    if not (large and onednn.computes_in(dtype := computing_dtype(x))):
+        return _plain(x, weight, bias, activation)
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()
+    return onednn.product(x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype), activation)
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -62,12 +61,11 @@ def linear(
     `before` is a cheap function, such as a norm or an activation. The backward pass computes its output again
     instead of keeping it in memory.
     """
-    if not torch.is_grad_enabled() and is_cpu_tuned(x):
-        return product_of(weight, bias, computing_dtype(x))(before(x, *parameters))
-    forget(weight)
-    if is_cpu_float32(x):
+    if torch.is_grad_enabled() and is_cpu_float32(x):
         return Layer.apply(_KERNELS, weight, bias, before, x, *parameters)
-    return F.linear(before(x, *parameters), weight, bias)
+    if torch.is_grad_enabled():
+        return F.linear(before(x, *parameters), weight, bias)
+    return multiply(before(x, *parameters), weight, bias)
 
 
 def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:

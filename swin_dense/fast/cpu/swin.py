@@ -14,10 +14,9 @@ from torch.nn import functional as F
 from swin_dense.fast.choose import is_cpu_tuned
 from swin_dense.fast.cpu.attention import attend_quickly
 from swin_dense.fast.cpu.buffers import empty
-from swin_dense.fast.cpu.linear import linear, multiply, product_of
+from swin_dense.fast.cpu.linear import linear, multiply
 from swin_dense.fast.cpu.window_order import Chunk, Reorder, window_order
 from swin_dense.ops.attention import attend
-from swin_dense.ops.modes import computing_dtype
 from swin_dense.ops.windows import region_mask
 from swin_dense.swin.layers import Block, PatchEmbedding, PatchMerging, add_branch, join_neighbours
 
@@ -93,12 +92,10 @@ def _attention(block: Block, x: Tensor, chunk: Chunk, bias: Tensor, project: Cal
 
 
 def _mlp(block: Block, x: Tensor, project: Callable[..., Tensor]) -> Tensor:
-    norm, first, second, trained = block.norm2, block.mlp.fc1, block.mlp.fc2, torch.is_grad_enabled()
+    norm, first, second = block.norm2, block.mlp.fc1, block.mlp.fc2
 
     def widen(x: Tensor, gain: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x = F.layer_norm(x, norm.normalized_shape, gain, offset, norm.eps)
-        if torch.is_grad_enabled() or not is_cpu_tuned(x):
-            return F.gelu(linear(x, weight, bias))
-        return multiply(x, weight, bias, 'gelu') if trained else product_of(weight, bias, computing_dtype(x))(x, 'gelu')
+        return F.gelu(linear(x, weight, bias)) if torch.is_grad_enabled() else multiply(x, weight, bias, 'gelu')
 
     return project(second, widen, x, norm.weight, norm.bias, first.weight, first.bias)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from swin_dense.fast.choose import choose
 from swin_dense.fast.cpu.buffers import in_pieces
 from swin_dense.fast.cpu.conv import add_resized
-from swin_dense.fast.cpu.linear import Product, product_of
+from swin_dense.fast.cpu.linear import Product, multiply
 from swin_dense.fast.cpu.prepared import prepared
 from swin_dense.fast.layers import FastLinear
 from swin_dense.fast.resample import nearest_matrix
@@ -59,31 +59,42 @@ class BoxLayers:
         x = maps.permute(0, 2, 3, 1).flatten(1)
         x = prepared(('channels last', dtype), reordered, first.weight, first.bias)(x, 'relu')
         for layer in others:
-            x = product_of(layer.weight, layer.bias, dtype)(x, 'relu')
+            x = multiply(x, layer.weight, layer.bias, 'relu')
         with torch.autocast('cpu', enabled=False):
             x = x.to(first.weight.dtype)
             return self.fc_cls(x), self.fc_reg(x)
 
 
 class MaskLayers:
-    def forward(self: Any, maps: Tensor) -> Tensor:
-        """A transposed convolution whose taps do not overlap is a linear layer, so only the logits change places."""
-        up, last = self.upsample, self.conv_logits
+    def has_prediction_layers(self: Any, x: Tensor) -> bool:
+        last = self.conv_logits
         covered = self.upsample_method == 'deconv' and type(last) is Conv2d and last.kernel_size == (1, 1)
-        if not _applies(maps, covered, [up, self.relu, last]):
+        return _applies(x, covered, [self.upsample, self.relu, last])
+
+    def forward(self: Any, maps: Tensor, labels: Tensor | None = None) -> Tensor:
+        """A transposed convolution whose taps do not overlap is a linear layer, so only the logits change places.
+
+        Where it `has_prediction_layers`, `labels` selects the one channel to compute for each RoI.
+        """
+        if not self.has_prediction_layers(maps):
             return super().forward(maps)  # type: ignore[misc]
         for block in self.convs:
             maps = block(maps)
-        dtype, factor, channels = computing_dtype(maps), self.scale_factor, up.out_channels
+        up, weight, bias = self.upsample, self.conv_logits.weight.flatten(1), self.conv_logits.bias
+        dtype, factor = computing_dtype(maps), self.scale_factor
 
         def as_linear() -> Product:
             return Product(up.weight.permute(2, 3, 1, 0).flatten(0, 2), up.bias.repeat(factor**2), dtype)
 
-        enlarge, classify = prepared(dtype, as_linear, up.weight, up.bias), product_of(last.weight, last.bias, dtype)
+        def logits_of(grid: Tensor, own: Tensor | None = None) -> Tensor:
+            hidden = enlarge(grid, 'relu').view(len(grid), -1, up.out_channels)
+            if own is None:
+                logits = multiply(hidden, weight, bias).to(bias.dtype)
+            else:
+                logits = (weight[own, None].to(dtype) @ hidden.mT).mT + bias[own, None, None]
+            return logits.reshape(*grid.shape[:3], factor, factor, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
-        def logits_of(grid: Tensor) -> Tensor:
-            logits = classify(enlarge(grid, 'relu').unflatten(3, (factor, factor, channels)))
-            return logits.transpose(2, 3).flatten(3, 4).flatten(1, 2).to(last.weight.dtype)
-
-        row_bytes = maps[0, 0].numel() * factor**2 * channels * dtype.itemsize
-        return self.handed_on(in_pieces(logits_of, maps.permute(0, 2, 3, 1), row_bytes).permute(0, 3, 1, 2))
+        enlarge = prepared(dtype, as_linear, up.weight, up.bias)
+        inputs = [maps.permute(0, 2, 3, 1), *([] if labels is None else [labels % len(weight)])]  # There may be one.
+        row_bytes = maps[0, 0].numel() * factor**2 * up.out_channels * dtype.itemsize
+        return self.handed_on(in_pieces(logits_of, row_bytes, *inputs).permute(0, 3, 1, 2))

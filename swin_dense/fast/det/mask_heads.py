@@ -16,7 +16,7 @@ from swin_dense.fast.det.cpu_heads import MaskLayers
 from swin_dense.fast.det.masks import LazyMasks
 from swin_dense.fast.layers import FastLayers
 from swin_dense.ops.paste import paste
-from swin_dense.rle import encode_crop
+from swin_dense.rle import encode_crops
 
 
 class CompactMasks(FastLayers):
@@ -61,7 +61,7 @@ class CompactMasks(FastLayers):
             return paste_and_encode(own, bboxes.detach().float(), rcnn_test_cfg.mask_thr_binary, [size] * len(own))
         masks = own.cpu().numpy()
         crops = (paste(mask, box, *size) for mask, box in zip(masks, bboxes.tolist(), strict=True))
-        return [encode_crop(crop >= rcnn_test_cfg.mask_thr_binary, left, top, *size) for crop, left, top in crops]
+        return encode_crops(((crop >= rcnn_test_cfg.mask_thr_binary, left, top) for crop, left, top in crops), *size)
 
 
 @MODELS.register_module()

@@ -10,6 +10,8 @@ import torch
 from mmdet.models import CascadeRoIHead, HybridTaskCascadeRoIHead
 from torch import Tensor
 
+from swin_dense.fast.det.cpu_heads import MaskLayers
+
 
 def is_cascade(heads: Any) -> bool:
     return isinstance(heads, CascadeRoIHead)
@@ -33,6 +35,11 @@ def mask_probabilities(heads: Any, levels: Sequence[Tensor], rois: Tensor, label
     """(R, h, w): each RoI's mask for its label, averaged over the stages."""
     if isinstance(heads, HybridTaskCascadeRoIHead):
         stages = heads._mask_forward(-1, levels, rois, training=False, **context)['mask_preds']
+    elif not heads.share_roi_extractor and all(
+        isinstance(head, MaskLayers) and head.has_prediction_layers(rois) for head in per_stage(heads, 'mask_head')
+    ):
+        pairs = zip(per_stage(heads, 'mask_head'), per_stage(heads, 'mask_roi_extractor'), strict=True)
+        stages = [head(extractor(levels[: extractor.num_inputs], rois), labels) for head, extractor in pairs]
     elif is_cascade(heads):
         stages = [heads._mask_forward(stage, levels, rois)['mask_preds'] for stage in range(heads.num_stages)]
     else:
