@@ -38,9 +38,9 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: boo
         dtype = computing_dtype(maps)
         maps, weight = (x.to(dtype, memory_format=torch.channels_last) for x in (maps, weight))
         bias = bias if bias is None else bias.to(dtype)
-    maps = maps.contiguous(memory_format=torch.channels_last)
     if predicts_on_cpu(maps):
         return convolve_grid(maps.permute(0, 2, 3, 1), weight, bias, relu).permute(0, 3, 1, 2)
+    maps = maps.contiguous(memory_format=torch.channels_last)
     forget(weight)
     if suits_winograd(maps, weight):
         maps = winograd(maps.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)

@@ -38,7 +38,8 @@ def convolve_grid(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool)
         product = partial(multiply, weight=weight.flatten(1), bias=bias, activation='relu' if relu else 'none')
         return in_pieces(product, len(weight) * dtype.itemsize, grid.flatten(0, 2)).unflatten(0, grid.shape[:3])
     method, *size = form = _method(grid, weight, dtype)
-    return prepared((form, dtype), lambda: method(weight.detach(), bias, dtype, *size), weight, bias)(grid, relu)
+    convolve = prepared((form, dtype), lambda: method(weight.detach(), bias, dtype, *size), weight, bias)
+    return convolve(grid.contiguous(), relu)
 
 
 def _method(grid: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple:

@@ -6,6 +6,8 @@ as keeping them would, in less than half the memory.
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,25 +15,43 @@ from torch.nn import functional as F
 
 from swin_dense.fast.choose import is_cpu_tuned
 from swin_dense.fast.cpu.attention import attend_quickly
-from swin_dense.fast.cpu.buffers import empty
+from swin_dense.fast.cpu.buffers import PIECE, empty
 from swin_dense.fast.cpu.linear import linear, multiply
 from swin_dense.fast.cpu.window_order import Chunk, Reorder, window_order
 from swin_dense.ops.attention import attend
 from swin_dense.ops.windows import region_mask
-from swin_dense.swin.layers import Block, PatchEmbedding, PatchMerging, add_branch, join_neighbours
+from swin_dense.swin.layers import PATCH_SIZE, Block, PatchEmbedding, PatchMerging, add_branch, join_neighbours
 
 # In a smaller grid, the memory saved is not worth computing anything twice.
 _FEWEST_VALUES_TO_RECOMPUTE = 2_000_000
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)` for the layers between the blocks."""
-    if isinstance(layer, PatchMerging):
-        return norm_linear(join_neighbours(x), layer.norm, layer.reduction).to(x.dtype)
+    """`layer(x)` for the layers between the blocks. Without gradients, it takes a few lines of the result at a time."""
     if isinstance(layer, PatchEmbedding):
-        # Under autocast the residual stream starts here, and it keeps the type of the weights.
-        return layer.norm(layer.project(x).to(layer.norm.weight.dtype))
-    return layer(x)
+        return _by_lines(partial(_embed, layer), x, 2, PATCH_SIZE)
+    return _by_lines(partial(_merge, layer), x, 1, 2) if isinstance(layer, PatchMerging) else _by_lines(layer, x, 1, 1)
+
+
+def _embed(layer: PatchEmbedding, images: Tensor) -> Tensor:
+    # The residual stream starts here. Under autocast, too, it has the type of the weights.
+    return layer.norm(layer.project(images).to(layer.norm.weight.dtype))
+
+
+def _merge(layer: PatchMerging, grid: Tensor) -> Tensor:
+    return norm_linear(join_neighbours(grid), layer.norm, layer.reduction).to(grid.dtype)
+
+
+def _by_lines(function: Callable[[Tensor], Tensor], x: Tensor, axis: int, stride: int) -> Tensor:
+    """A function to (B, H, W, C) grids, each line of which comes from its own `stride` lines along `axis` of `x`."""
+    if torch.is_grad_enabled() or x.nbytes <= PIECE:
+        return function(x)
+    result, lines = None, max(x.shape[axis] * PIECE // (x.nbytes * stride), 1)
+    for index, part in enumerate(map(function, x.split(lines * stride, axis))):
+        if result is None:
+            result = empty((len(x), -(-x.shape[axis] // stride), *part.shape[2:]), part.dtype)
+        result[:, index * lines : (index + 1) * lines] = part
+    return cast(Tensor, result)
 
 
 def run_block(block: Block, grid: Tensor, shift: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from swin_dense.ops.windows import partition, shift_regions
 
 # A block's intermediate results for this many tokens stay in the processor's cache.
-_CHUNK_TOKENS = 4096
+_CHUNK_TOKENS = 2560
 
 
 @dataclass(frozen=True)

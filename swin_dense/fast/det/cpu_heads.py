@@ -8,7 +8,7 @@ from mmcv.cnn import Conv2d, ConvTranspose2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from swin_dense.fast.choose import choose
+from swin_dense.fast.choose import Choice, choose
 from swin_dense.fast.cpu.buffers import in_pieces
 from swin_dense.fast.cpu.conv import add_resized
 from swin_dense.fast.cpu.linear import Product, multiply
@@ -25,9 +25,15 @@ def _applies(x: Tensor, covered: object, skipped: Sequence[nn.Module] = ()) -> b
 
 
 class PyramidLayers:
+    def choices(self, x: Tensor) -> list[Choice]:
+        return [choose('prediction layers', x, self._is_plain())]
+
+    def _is_plain(self: Any) -> bool:
+        return self.upsample_cfg == {'mode': 'nearest'} and not self.add_extra_convs
+
     def forward(self: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Add each coarser level without enlarging it first."""
-        if not _applies(inputs[0], self.upsample_cfg == {'mode': 'nearest'} and not self.add_extra_convs):
+        if not _applies(inputs[0], self._is_plain()):
             return super().forward(inputs)  # type: ignore[misc]
         levels: list[Tensor] = []
         above = None
