@@ -1,7 +1,8 @@
 """The one place that decides which path an operation takes, and says why.
 
-The paths are 'plain' (the stock or reference code), 'cpu' (tuned for float32), 'chunked' (any type on a CPU), 'triton'
-(the GPU kernels), 'accelerator' (any device but a CPU, in PyTorch alone), 'cuda' and 'portable' (any device and type).
+The paths are 'plain' (the stock or reference code), 'cpu' (float32 and bfloat16), 'chunked' (any type on a CPU),
+'triton' (the GPU kernels), 'accelerator' (any device but a CPU, in PyTorch alone), 'cuda' and 'portable' (any device
+and type).
 """
 
 import os

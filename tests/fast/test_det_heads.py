@@ -21,6 +21,7 @@ NAMES = ['mask_rcnn_swin_t_coco', 'cascade_swin_t_coco', 'htcpp_swin_b_coco', 'a
 @pytest.fixture(autouse=True)
 def fast_paths_at_any_size(monkeypatch):
     monkeypatch.setattr(conv, '_FEWEST_PIXELS', 1)
+    monkeypatch.setattr('swin_dense.fast.cpu.conv._FEWEST_PIXELS', 1)
     monkeypatch.setattr(box_heads, '_FEWEST_VALUES', 1)
 
 

@@ -17,6 +17,7 @@ from tests.twins import plain
 @pytest.fixture(params=[False, True], ids=['centres', 'corners'])
 def models(request, monkeypatch):
     monkeypatch.setattr(conv, '_FEWEST_PIXELS', 1)
+    monkeypatch.setattr('swin_dense.fast.cpu.conv._FEWEST_PIXELS', 1)
     config = reduced_config('upernet_swin_t_ade20k', classes=7)
     config.model.decode_head.update(dropout_ratio=0, align_corners=request.param)
     config.model.auxiliary_head.dropout_ratio = 0
