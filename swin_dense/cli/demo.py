@@ -11,7 +11,7 @@ from swin_dense.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--work-dir', type=Path, metavar='DIR', help='a new folder (default: work_dirs/demo)')
     parser.add_argument('--iters', type=positive, default=100, metavar='N', help='steps for each model (default: 100)')
-    parser.add_argument('--device', metavar='D', help='cpu, cuda or cuda:N (default: a GPU if there is one)')
+    parser.add_argument('--device', metavar='D', help='cpu, cuda, cuda:N, mps or xpu (default: a GPU if there is one)')
 
 
 def run(args: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from swin_dense.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', nargs='?', help='also show the classes and fast paths that this config gets, and why')
-    parser.add_argument('--device', metavar='D', help='cpu, cuda or cuda:N (default: a GPU if there is one)')
+    parser.add_argument('--device', metavar='D', help='cpu, cuda, cuda:N, mps or xpu (default: a GPU if there is one)')
     parser.add_argument('--again', action='store_true', help='repeat the trial of the GPU kernels')
     add_cfg_options(parser)
 

@@ -18,7 +18,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     """What `train` and `test` have in common."""
     parser.add_argument('--data', metavar='DIR', help="your data folder (default: the config's)")
     parser.add_argument('--work-dir', metavar='DIR', help='where the results go (default: under work_dirs/)')
-    parser.add_argument('--device', metavar='D', help='cpu, cuda or cuda:N (default: a GPU if there is one)')
+    parser.add_argument('--device', metavar='D', help='cpu, cuda, cuda:N, mps or xpu (default: a GPU if there is one)')
     parser.add_argument(
         '--max-detections', type=positive, metavar='N', help='objects kept and scored in each image (default: 100)'
     )

@@ -50,8 +50,9 @@ class FewGroupsConstructor(DefaultOptimWrapperConstructor):
 def optimiser_settings(config: Config, precision: str = 'fp32') -> dict[str, Any]:
     """`config.optim_wrapper` with few groups, a fused AdamW and our wrapper, where it leaves those open."""
     settings = as_plain(config.optim_wrapper)
-    if settings.get('type') in GUARDED:
+    if settings.get('type') == 'AmpOptimWrapper':
         settings.pop('dtype', None)  # `precision` follows it
+    if settings.get('type') in GUARDED:
         settings.update(type=GuardedOptimWrapper, precision=precision)
     if settings.get('constructor') in DEFAULT_CONSTRUCTORS:
         settings['constructor'] = 'FewGroupsConstructor'
