@@ -136,9 +136,11 @@ class Predictor:
             done.record.update(frame=result.frame, seconds=round(result.seconds or 0, 6))
         done.record['uncertainty'] = round(result.uncertainty, 4)
         try:
-            if self.overlays:
-                done.record['overlay'] = job.name + (VIDEO if job.is_video else OVERLAY)
-                done.picture = result.draw() if job.is_video else self._write_overlay(result, job.name + OVERLAY)
+            if self.overlays and job.is_video:
+                done.record['overlay'], done.picture = job.name + VIDEO, result.draw()
+            elif self.overlays:
+                done.record['overlay'] = job.name + OVERLAY
+                self._write_overlay(result, job.name + OVERLAY)
             if result.label_map is None:
                 done.record.update(objects=len(result), capped=result.capped)
             else:

@@ -103,7 +103,7 @@ def fit_weights(config: Config, weights: Mapping[str, Any]) -> None:
 
 def detection_cap(config: Config) -> int | None:
     last, key = _last_stage(detector(config.model), traits(config.model))
-    return last.get(key) if last.get(key, 0) > 0 else None
+    return max(last.get(key) or 0, 0) or None  # mmdet writes -1 for no cap
 
 
 def to_result(prediction: Any, class_names: Sequence[str]) -> Result:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from swin_dense.apis.tiling import check_tiling, join_tiles
 from swin_dense.data.bands import Reader
+from swin_dense.data.spec import Kind
 from swin_dense.errors import UserError, check_counts, logger
 from swin_dense.inference.inputs import (
     INPUT_ERRORS,
@@ -57,9 +58,9 @@ class BaseModel(ABC):
     A subclass sets these attributes and supplies `infer`.
     """
 
-    task: str  # 'boxes', 'instances' or 'semantic'
+    task: Kind
     class_names: Sequence[str]
-    category_ids: Sequence[int] | None = None
+    category_ids: list[int] | None = None
     reader: Reader = Reader()
     tile: int | None = None  # that of a model which was trained on crops of large images
     score_threshold: float = SCORE_THRESHOLD  # the one that scored best in validation

@@ -74,6 +74,7 @@ class DataSet:
                 with job.source.open('rb') as original:
                     shutil.copyfileobj(original, file)
             else:
+                assert result.image is not None
                 kind = 'PNG' if image.endswith('.png') else 'JPEG'
                 Image.fromarray(result.image).save(file, kind, quality=95, subsampling=0, compress_level=3)
         for name in label_files:

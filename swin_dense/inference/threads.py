@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-Item, Made = TypeVar('Item'), TypeVar('Made')
+Item = TypeVar('Item')
+Made = TypeVar('Made')
 HELD_BYTES = 2**28  # of images that wait at any one stage, unless a single one is larger
 
 
