@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--max-detections', type=positive, metavar='N', help="most objects in an image (default: the model's cap)")
     add('--labels', choices=['coco', 'yolo', 'masks'], help='make --out a data set in this format, images included')
     add('--no-overlays', dest='overlays', action='store_false', help='draw no pictures')
-    add('--tile', type=int, metavar='SIZE', help='predict in tiles of this many pixels a side, for large images')
+    add('--tile', type=int, metavar='SIZE', help='predict in tiles of this many pixels a side; 0 for whole images')
     add('--tile-overlap', type=float, default=0.25, metavar='SHARE', help='least overlap of tiles (default: 0.25)')
     add('--batch-size', type=positive, metavar='N', help='images or tiles run at once (default: 8 on a GPU, else 1)')
     add('--precision', choices=['fp32', 'bf16', 'fp16'], help='default: fp32')
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     if summary.records:
-        found = f', objects found: {len(summary.objects)} with a score of at least {predictor.prediction.threshold:g}'
-        found *= model.task != 'semantic'
+        objects = f', objects found: {len(summary.objects)} with a score of at least {predictor.prediction.threshold:g}'
+        found = '' if model.task == 'semantic' else objects
         print(f'Images and frames predicted: {len(summary.records)}{found}. The results are in {args.out}')
     if summary.failures:
         print(f'{len(summary.failures)} of {len(jobs)} files failed; see above.', file=sys.stderr)

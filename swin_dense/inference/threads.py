@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import repeat, takewhile
+from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
@@ -47,4 +47,5 @@ def prefetched(items: Generator[Item, None, None], ahead: Callable[[Item], int])
     """Run a generator, which never yields None, on another thread."""
     steps = mapped(lambda _: next(items, None), repeat(0), 1, lambda item: 0 if item is None else ahead(item))
     with closing(items), closing(steps):
-        yield from takewhile(lambda item: item is not None, steps)  # type: ignore[misc]
+        while (item := next(steps)) is not None:
+            yield item

@@ -71,6 +71,14 @@ def test_the_threshold_selects_objects(predict):
     assert [entry['category_id'] for entry in read('out/results.json')] == [7, 20]
 
 
+def test_a_cap_that_costs_objects_is_named(predict, capsys):
+    write('a.png')
+    predict('boxes a.png --out out --max-detections 2')
+    assert not capsys.readouterr().err
+    predict('boxes a.png --out out --max-detections 1')
+    assert '1 of 1 images hit the cap of 1 detections, such as a.png' in capsys.readouterr().err
+
+
 def test_label_maps_hold_the_labels(predict):
     write('a.png')
     assert predict('semantic a.png --out out') == 0
