@@ -73,6 +73,7 @@ def _is_faithful(polygons: list[np.ndarray], mask: np.ndarray) -> bool:
     if coco_mask.iou([filled], [coco_mask.encode(np.asfortranarray(mask, np.uint8))], [0])[0, 0] < _FAITHFUL:
         return False
     wide = np.pad(mask, (0, 1))
-    touched = cv2.fillPoly(np.zeros(wide.shape, np.uint8), [np.int32(polygon + 0.5) for polygon in polygons], 1) > 0
+    rounded = [(polygon + 0.5).astype(np.int32) for polygon in polygons]
+    touched = cv2.fillPoly(np.zeros(wide.shape, np.uint8), rounded, 1) > 0
     grown = wide | np.roll(wide, 1, 0) | np.roll(wide, 1, 1)  # what OpenCV makes of the exact outline, at worst
     return bool((touched & wide).sum() / (touched | wide).sum() >= min(0.96, wide.sum() / grown.sum() - 0.01))
