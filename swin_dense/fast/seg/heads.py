@@ -63,7 +63,7 @@ class FastUPerHead(_TiledLoss, models.UPerHead):
 
     def psp_forward(self, inputs: Sequence[Tensor]) -> Tensor:
         """The pooled maps are the coarse levels of a pyramid too."""
-        if self._choose_fusion(inputs[-1], self.bottleneck, self.psp_modules).path != 'cpu':
+        if not self.psp_modules or self._choose_fusion(inputs[-1], self.bottleneck, self.psp_modules).path != 'cpu':
             return super().psp_forward(inputs)
         return self._fuse(self.bottleneck, [inputs[-1], *(pooling(inputs[-1]) for pooling in self.psp_modules)])
 
