@@ -8,10 +8,10 @@ _base_ = [
 
 model = dict(
     data_preprocessor=dict(size=(320, 320)),
-    backbone=dict(drop_path_rate=0.1),
-    decode_head=dict(channels=128, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss')),
-    auxiliary_head=dict(channels=64, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss')),
+    backbone=dict(drop_path_rate=0.0),  # In so few steps it only slows learning.
+    decode_head=dict(channels=128, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss', power=-0.45)),
+    auxiliary_head=dict(channels=64, norm_cfg=dict(type='BN'), loss_decode=dict(type='BalancedLoss', power=-0.45)),
 )
-optim_wrapper = dict(
-    paramwise_cfg=dict(custom_keys={name: dict(lr_mult=20) for name in ('decode_head', 'auxiliary_head')})
-)
+# A classifier starts near zero. At a lower rate its logits stay too small, for hundreds of steps, to give a rare class.
+__rates = {name: dict(lr_mult=100, muon=0.05) for name in ('decode_head', 'auxiliary_head')}
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=__rates | {'conv_seg.weight': dict(lr_mult=100)}))

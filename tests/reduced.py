@@ -15,7 +15,7 @@ _CHANNEL_KEYS = {
     'out_channels',
     'proposal_feature_channel',
 }
-_COUNT_KEYS = {'num', 'max_per_img', 'num_proposals'}
+_COUNT_KEYS = {'num', 'rois', 'max_per_img', 'num_proposals'}
 
 
 def _reduce(node, classes):
@@ -44,7 +44,7 @@ def reduced_config(name, classes=3):
         model.backbone.update(embed_dims=8, depths=(2,) * 4, num_heads=(1, 1, 2, 2), drop_path_rate=0, pretrained=None)
     if 'decode_head' in model:
         model.data_preprocessor.size = (64, 96)
-        model.auxiliary_head.in_channels = widths[2]
+        model.get('auxiliary_head', {})['in_channels'] = widths[2]
     pyramid = model.get('neck') or model.decode_head
     (pyramid[-1] if isinstance(pyramid, list) else pyramid).in_channels = [
         widths[i] for i in model.backbone.out_indices
@@ -52,12 +52,38 @@ def reduced_config(name, classes=3):
     return config
 
 
-def write_tiny_config(name, folder):
+def _train_as_stock(config):
+    """The lite model with mmdet's own heads and AdamW, as most configs have."""
+    from swin_dense.config.tree import sections
+
+    config.optim_wrapper.optimizer.update(type='AdamW', lr=1e-4, betas=(0.9, 0.999))
+    keys, rate = config.optim_wrapper.paramwise_cfg.custom_keys, 8 if 'roi_head' in config.model else 20
+    for name in [name for name in keys if 'lr_mult' in keys[name]]:
+        keys.update({name: dict(lr_mult=rate)} if 'muon' in keys.pop(name) else {})
+    config.param_scheduler = [
+        dict(type='LinearLR', start_factor=0.01, by_epoch=False, begin=0, end=30),
+        dict(type='CosineAnnealingLR', eta_min=0.0, by_epoch=False, begin=30, end=300),
+    ]
+    for loss in sections(config.model):
+        loss.pop('power', None)
+    del config.auto_scale_lr['enable']
+    if 'roi_head' in config.model:
+        stock = reduced_config('cascade_swin_t_coco').model
+        stock.train_cfg.rpn.allowed_border, stock.train_cfg.rpn_proposal.nms_pre = -1, 1000
+        config.model.train_cfg, config.model.rpn_head = stock.train_cfg, stock.rpn_head
+        config.model.roi_head.type = 'CascadeRoIHead'
+        for head in config.model.roi_head.bbox_head:
+            head.loss_cls, head.loss_bbox.loss_weight = dict(type='CrossEntropyLoss'), 20.0
+
+
+def write_tiny_config(name, folder, as_stock=True):
     """The reduced config as a file, with small images of varied sizes and with drop path."""
     from swin_dense.config.tree import sections
     from swin_dense.config.write import write_config
 
     config = reduced_config(name)
+    if as_stock and name.endswith('_lite'):
+        _train_as_stock(config)
     if 'drop_path_rate' in config.model.backbone:
         config.model.backbone.drop_path_rate = 0.1
     config.train_dataloader.num_workers = config.val_dataloader.num_workers = config.test_dataloader.num_workers = 0

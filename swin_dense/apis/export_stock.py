@@ -1,5 +1,6 @@
 """Writing a trained model as a checkpoint and a config that mmdet or mmseg load without swin_dense."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from swin_dense.report.tags import colour
 from swin_dense.weights.layouts import from_official, to_official
 
 _DATASETS = {'mmdet': 'CocoDataset', 'mmseg': 'BaseSegDataset'}
+_LATER_STAGE = re.compile(r'(?<=mask_head\.)\d+')
 
 
 def claim_stock_files(out: Path) -> None:
@@ -34,7 +36,9 @@ def write_stock_files(model: Model, out: Path, say: Callable[[str], object]) -> 
     config = _stock_config(model.config, metainfo)
     # The stock Swin also stores its index buffers, so a model is needed to take them from.
     weights = build_model(Config(config.to_dict() | {'fast': False})).state_dict()
-    weights |= from_official(to_official(model.network.state_dict())[1], weights)
+    trained = from_official(to_official(model.network.state_dict())[1], weights)
+    # Where the stages share a mask head, each gets a copy.
+    weights |= {key: trained[first] for key in weights if (first := _LATER_STAGE.sub('0', key)) in trained} | trained
     text = config_text(config)
     with write_output(out) as file:
         torch.save({'state_dict': dict(weights), 'meta': {'dataset_meta': metainfo, 'cfg': text}}, file)
@@ -49,6 +53,10 @@ def _stock_config(config: Config, metainfo: dict[str, Any]) -> Config:
         if model['backbone'].get('use_abs_pos_embed'):
             _refuse(config, 'an absolute position embedding that is resized to each image')
         model['backbone'] = as_stock_swin(model['backbone'])
+    for head in [head for head in sections(model) if head.get('type') in ('LeanRPNHead', 'LeanCascadeRoIHead')]:
+        head['type'], model['train_cfg'] = head['type'].removeprefix('Lean'), None  # They differ in training alone.
+        head.pop('one_mask_head', None)
+        head.pop('train_cfg', None)
     for step in pipeline:
         if step['type'] == 'ReadImage':
             _load_as_stock(config, step, model['data_preprocessor'])

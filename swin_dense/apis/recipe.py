@@ -18,6 +18,7 @@ from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine.devices import free_memory
 from swin_dense.errors import UserError
+from swin_dense.ops.modes import has_native_bf16
 from swin_dense.weights.read import Checkpoint
 from swin_dense.weights.sources import DownloadError, resolve
 
@@ -32,7 +33,7 @@ _STATED_BY = {
 
 def hardware_of(device: torch.device) -> Hardware:
     free = free_memory(device)
-    return Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1)
+    return Hardware(free and min(all_gather_object(free)), os.cpu_count() or 1, has_native_bf16(device))
 
 
 def choose(
@@ -47,7 +48,7 @@ def choose(
     if load_from:
         follow_trained_model(recipe, read(load_from), str(load_from))
         reasons['Model'] = f'{recipe.config}, as in {load_from}.'
-        reasons.pop('Anchors', None)
+        reasons = {choice: reason for choice, reason in reasons.items() if choice not in ('Anchors', 'Logits', 'RoIs')}
     elif recipe.start:
         try:
             resolve(recipe.start)

@@ -26,13 +26,15 @@ class Recipe:
     scale: tuple[int, int] | None = None  # the long and the short side to fit images into; None keeps their pixels
     crop: int | None = None
     tile: int | None = None
-    anchors: list[int] | None = None
-    box_convs: int | None = None  # in each of the cascade's box heads, in place of the config's
+    anchors: list[int] | None = None  # for mmdet's proposal network
+    rois: int | None = None  # in each training image, for the lean heads
+    fine: bool = False  # logits at half the image's size
     frozen_stages: int = -1
     max_detections: int | None = None
     batch_size: int = 2
     workers: int = 0
     with_cp: bool = False
+    bf16: bool = False  # on a CPU; an accelerator takes it by itself
     steps: int = 300
 
 
@@ -40,8 +42,10 @@ def recipe_config(recipe: Recipe) -> Config:
     if recipe.config not in shipped_configs():  # A checkpoint must not name a file to run.
         raise UserError(f'The stored recipe names {recipe.config!r}, which is not a shipped config.')
     config = read_config(shipped_configs()[recipe.config])
-    if recipe.config not in _LITE.values():
+    if not recipe.config.endswith(('_lite', '_lean')):
         _fine_tune(config, recipe)
+    config.auto_scale_lr.base_batch_size = recipe.batch_size
+    config.optim_wrapper.update(dict(type='AmpOptimWrapper', dtype='bfloat16') if recipe.bf16 else {})
     semantic = config.default_scope == 'mmseg'
     training, testing = _pipelines(recipe, semantic)
     config.train_dataloader.update(batch_size=recipe.batch_size, num_workers=recipe.workers)
@@ -49,15 +53,7 @@ def recipe_config(recipe: Recipe) -> Config:
     for loader in (config.val_dataloader, config.test_dataloader):
         loader.num_workers, loader.dataset.pipeline = min(recipe.workers, 2), testing
     config.pop('tta')  # whose sizes are for the config's own
-    config.model.backbone.with_cp = recipe.with_cp
-    if semantic:
-        config.model.data_preprocessor.size = (recipe.crop, recipe.crop)
-    if recipe.frozen_stages >= 0:  # With so little to train in so few steps, stochastic depth only slows learning.
-        config.model.backbone.update(frozen_stages=recipe.frozen_stages, drop_path_rate=0.0)
-    for head in config.model.roi_head.bbox_head if recipe.box_convs else ():
-        head.num_shared_convs = recipe.box_convs
-    if recipe.anchors:
-        config.model.rpn_head.anchor_generator.scales = recipe.anchors
+    _fit_model(config.model, recipe)
     settings = {'tile': recipe.tile, 'max_detections': recipe.max_detections, 'load_from': recipe.start}
     config.update({key: value for key, value in settings.items() if value})
     config.train_cfg.update(max_iters=recipe.steps, val_interval=math.ceil(recipe.steps / 3))
@@ -65,11 +61,23 @@ def recipe_config(recipe: Recipe) -> Config:
     return config
 
 
+def _fit_model(model: Any, recipe: Recipe) -> None:
+    model.backbone.with_cp = recipe.with_cp
+    if recipe.frozen_stages >= 0:  # With so little to train in so few steps, stochastic depth only slows learning.
+        model.backbone.update(frozen_stages=recipe.frozen_stages, drop_path_rate=0.0)
+    if 'decode_head' in model:
+        model.data_preprocessor.size = (recipe.crop, recipe.crop)
+        model.decode_head.update({'type': 'FineUPerHead'} if recipe.fine else {})
+    if recipe.anchors:
+        model.rpn_head.anchor_generator.scales = recipe.anchors
+    if recipe.rois and 'rois' in model.train_cfg.rcnn:
+        model.train_cfg.rcnn.update(rois=recipe.rois, masks=recipe.rois // 4)
+
+
 def _fine_tune(config: Config, recipe: Recipe) -> None:
     """Give a config of the paper the short schedule and the losses of the lite one."""
     lite = read_config(shipped_configs()[_LITE[config.default_scope]])
     config.update(train_cfg=lite.train_cfg, param_scheduler=lite.param_scheduler)
-    config.auto_scale_lr.base_batch_size = recipe.batch_size
     config.optim_wrapper.optimizer.lr *= math.sqrt(recipe.batch_size / 16)
     heads = [name for name in ('neck', 'rpn_head', 'roi_head', 'decode_head', 'auxiliary_head') if name in config.model]
     config.optim_wrapper.paramwise_cfg.custom_keys.update(
@@ -112,4 +120,5 @@ def follow_trained_model(recipe: Recipe, trained: Checkpoint, name: str) -> None
     if (family == 'upernet') != recipe.config.startswith('upernet'):
         raise UserError(f'{trained.source} holds a model for another task than these labels. Leave --load-from out.')
     recipe.config, recipe.start = earlier['config'], name
-    recipe.anchors, recipe.box_convs = earlier.get('anchors'), earlier.get('box_convs')
+    recipe.anchors = earlier.get('anchors')
+    recipe.fine = any(key.startswith('decode_head.detail.') for key in trained.state_dict)

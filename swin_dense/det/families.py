@@ -14,6 +14,7 @@ class Trait(Flag):
     ONE_CLASS = auto()  # it finds objects but cannot tell them apart
     STUFF = auto()  # it counts things and stuff apart
     EVERY_QUERY = auto()  # it gives as many detections as it has queries
+    RANKS_PROPOSALS = auto()  # by how well they fit, so that fewer will do
     TEACHER = auto()  # it trains beside a frozen model that checkpoints do not hold
 
 
@@ -26,6 +27,7 @@ TRAITS = {
     'RPN': Trait.ONE_CLASS,
     'MultiInstanceBBoxHead': Trait.ONE_CLASS,
     'DynamicMaskHead': Trait.EVERY_QUERY,
+    'LeanRPNHead': Trait.RANKS_PROPOSALS,
     'KnowledgeDistillationSingleStageDetector': Trait.TEACHER,
 }
 # These keys hold parts whose classes are not the data's: objectness, COCO's stuff, or a teacher's.

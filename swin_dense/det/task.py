@@ -142,10 +142,11 @@ def _fit_detections(model: Any, cap: int | None, count: int, family: Trait) -> N
     if cap:
         last[key] = cap
         # A crowded image needs several candidates for each object to survive the earlier cuts.
+        several = 2 if Trait.RANKS_PROPOSALS in family else 5
         for stage in filter(None, [test.get('rpn'), test]):
             for name in ('nms_pre', 'max_per_img', 'topk', 'top_k'):
                 if stage.get(name) and (stage is not last or name != key):
-                    stage[name] = max(stage[name], cap if name == 'topk' else 5 * cap)
+                    stage[name] = max(stage[name], cap if name == 'topk' else several * cap)
     fixed = Trait.EVERY_QUERY in family
     if (most := most_detections(model, 1 if fixed else count)) and (fixed or last.get(key, 0) > most):
         if cap and cap != most:

@@ -16,7 +16,7 @@ from swin_dense.errors import UserError
 from swin_dense.fast.det.stages import context_of, mask_probabilities, with_masks
 from swin_dense.fast.twins import stock_name
 
-_MERGEABLE = ('StandardRoIHead', 'CascadeRoIHead', 'HybridTaskCascadeRoIHead')
+_MERGEABLE = ('StandardRoIHead', 'CascadeRoIHead', 'LeanCascadeRoIHead', 'HybridTaskCascadeRoIHead')
 _CANNOT_MERGE = '--tta can merge the masks of Mask R-CNN, Cascade Mask R-CNN and HTC only. Test this model without it.'
 _FLIPPED_AXES = {'horizontal': [2], 'vertical': [1], 'diagonal': [1, 2]}
 _NMS_FOR_MODELS_WITHOUT = dict(type='nms', iou_threshold=0.5)  # Sparse R-CNN needs none for a single view

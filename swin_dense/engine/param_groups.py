@@ -11,6 +11,7 @@ from torch import nn
 from swin_dense.backbone import SwinDense
 from swin_dense.config.tree import as_plain
 from swin_dense.engine.devices import GUARDED
+from swin_dense.engine.muon import MuonAdamW
 from swin_dense.engine.optimiser import GuardedOptimWrapper
 from swin_dense.errors import UserError
 from swin_dense.fast.twins import DEFAULT_CONSTRUCTORS
@@ -57,7 +58,7 @@ def optimiser_settings(config: Config, precision: str = 'fp32') -> dict[str, Any
     if settings.get('constructor') in DEFAULT_CONSTRUCTORS:
         settings['constructor'] = 'FewGroupsConstructor'
     optimiser = settings.get('optimizer', {})
-    if optimiser.get('type') == 'AdamW' and not optimiser.keys() & {'foreach', 'differentiable'}:
+    if optimiser.get('type') in ('AdamW', MuonAdamW.__name__) and not optimiser.keys() & {'foreach', 'differentiable'}:
         optimiser.setdefault('fused', True)
     return settings
 

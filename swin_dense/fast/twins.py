@@ -28,6 +28,8 @@ TWINS = {
         'HybridTaskCascade': 'FastHybridTaskCascade',
         'FPN': 'FastFPN',
         'RPNHead': 'FastRPNHead',
+        'LeanRPNHead': 'FastLeanRPNHead',
+        'LeanCascadeRoIHead': 'FastLeanCascadeRoIHead',
         'ATSSHead': 'FastATSSHead',
         'RetinaHead': 'FastRetinaHead',
         'StandardRoIHead': 'FastStandardRoIHead',
@@ -45,6 +47,7 @@ TWINS = {
         'SwinTransformer': 'SwinDense',
         'EncoderDecoder': 'FastEncoderDecoder',
         'UPerHead': 'FastUPerHead',
+        'FineUPerHead': 'FastFineUPerHead',
         'FCNHead': 'FastFCNHead',
     },
 }

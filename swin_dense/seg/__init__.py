@@ -2,6 +2,6 @@
 
 from swin_dense import backbone
 from swin_dense.fast import seg as twins
-from swin_dense.seg import balance, dataset, metric, repairs
+from swin_dense.seg import balance, dataset, fine, metric, repairs
 
-__all__ = ['backbone', 'balance', 'dataset', 'metric', 'repairs', 'twins']
+__all__ = ['backbone', 'balance', 'dataset', 'fine', 'metric', 'repairs', 'twins']

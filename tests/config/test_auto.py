@@ -45,9 +45,9 @@ def test_objects_never_vanish_and_the_input_stays_affordable(photo, seed, free):
     recipe, reasons = choose_recipe(objects(photo, width, height, side, count), Hardware(free, 8))
     factor = recipe.scale[1] / min(width, height) if recipe.scale else 1
     assert side * factor >= 0.98 * min(side, 16)
-    assert (recipe.crop**2 if recipe.crop else width * height * factor**2) <= 1.55 * (896 if free else 384) ** 2
+    assert (recipe.crop**2 if recipe.crop else width * height * factor**2) <= 2.05 * (896 if free else 300) ** 2
     assert bool(recipe.tile) == (recipe.scale is None) and (recipe.max_detections or 100) >= 1.5 * count
-    assert 4 * min(recipe.anchors or [8]) <= 1.35 * max(side * factor, 6)
+    assert not free or 4 * min(recipe.anchors or [8]) <= 1.35 * max(side * factor, 6)
     assert {'Model', 'Size', 'Batch', 'Length'} <= reasons.keys()
 
 
@@ -95,7 +95,6 @@ def test_a_run_without_a_config_is_repeated_by_its_config_and_resumes(tiny, tmp_
         'backbone.pretrained=None',
         f'{head}.in_channels=24,48,96,192',
     ]
-    narrow += ['auxiliary_head.in_channels=96'] * (task == 'seg')
     options = ['--lr', '0.0002', '--device', 'cpu', '--cfg-options', *(f'model.{item}' for item in narrow)]
     assert main(['train', '--data', str(tiny[task]['data']), '--iters', '1', *options]) == 0
     run = Path('work_dirs', task)

@@ -110,7 +110,7 @@ def test_a_schedule_stays_as_written_without_a_new_length():
 def test_a_lone_constant_warm_up_keeps_its_length():
     config = with_schedule(dict(type='ConstantLR', factor=0.1, by_epoch=False, end=500))
     found = rates(config, plan_length(config, 10, iters=6000), 10)
-    assert [found[step] for step in (0, 498, 500, 5999)] == pytest.approx([1e-5, 1e-5, 1e-4, 1e-4])
+    assert [found[step] for step in (0, 498, 500, 5999)] == pytest.approx([2e-5, 2e-5, 2e-4, 2e-4])
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_stretched_schedule_has_the_same_shape(stage, steps):
 
 def test_a_decay_that_would_end_early_is_stretched():
     config = read_config('upernet_swin_t_lite', {'train_cfg.max_iters': 600})
-    assert rates(config, plan_length(config, 60), 60)[315] == pytest.approx(0.5e-4)
+    assert rates(config, plan_length(config, 60), 60)[300] == pytest.approx(1e-4, rel=0.01)
 
 
 def test_a_shortened_run_still_reaches_its_hooks_and_validations():

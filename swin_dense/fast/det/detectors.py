@@ -36,9 +36,9 @@ class TwoStages(Twin, Replays):
 
     def _has_twin_heads(self: Any) -> bool:
         """Subclasses from elsewhere may have overridden the methods that would be passed over."""
-        heads = getattr(self, 'roi_head', None)
-        ours = isinstance(heads, BatchedStages) and type(heads).__module__ == BatchedStages.__module__
-        return ours and type(getattr(self, 'rpn_head', None)) is FastRPNHead
+        rpn, heads = (getattr(self, name, None) for name in ('rpn_head', 'roi_head'))
+        ours = all(type(head).__module__.startswith('swin_dense.') for head in (rpn, heads))
+        return ours and isinstance(rpn, FastRPNHead) and isinstance(heads, BatchedStages)
 
     def _choose_inference(self, x: Tensor) -> Choice:
         return choose('inference function', x, x.dtype != torch.float64 and self.fits_inference_function())

@@ -41,7 +41,7 @@ def mask_probabilities(heads: Any, levels: Sequence[Tensor], rois: Tensor, label
         pairs = zip(per_stage(heads, 'mask_head'), per_stage(heads, 'mask_roi_extractor'), strict=True)
         stages = [head(extractor(levels[: extractor.num_inputs], rois), labels) for head, extractor in pairs]
     elif is_cascade(heads):
-        stages = [heads._mask_forward(stage, levels, rois)['mask_preds'] for stage in range(heads.num_stages)]
+        stages = [heads._mask_forward(stage, levels, rois)['mask_preds'] for stage in range(len(heads.mask_head))]
     else:
         stages = [heads._mask_forward(levels, rois)['mask_preds']]
     channels = (labels % stages[0].shape[1]).view(-1, 1, 1, 1).expand(-1, 1, *stages[0].shape[2:])  # There may be one.
