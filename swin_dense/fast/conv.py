@@ -11,7 +11,6 @@ from swin_dense.fast.choose import is_cpu_float32, is_cpu_tuned
 from swin_dense.fast.cpu import onednn
 from swin_dense.fast.cpu.conv import convolve_grid, convolve_levels
 from swin_dense.fast.cpu.linear import linear
-from swin_dense.fast.cpu.prepared import forget
 from swin_dense.fast.cpu.winograd import winograd
 from swin_dense.fast.resample import resample, resize_matrix
 from swin_dense.ops.modes import computing_dtype
@@ -41,7 +40,6 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: boo
     if predicts_on_cpu(maps):
         return convolve_grid(maps.permute(0, 2, 3, 1), weight, bias, relu).permute(0, 3, 1, 2)
     maps = maps.contiguous(memory_format=torch.channels_last)
-    forget(weight)
     if suits_winograd(maps, weight):
         maps = winograd(maps.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
         return maps.relu_() if relu else maps

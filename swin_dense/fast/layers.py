@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from swin_dense.fast.choose import Choice, choose, is_cpu_tuned
 from swin_dense.fast.conv import convolve, predicts_on_cpu
 from swin_dense.fast.cpu.linear import linear
-from swin_dense.fast.cpu.prepared import constant, prepared
+from swin_dense.fast.cpu.prepared import constant, forget, prepared
 from swin_dense.fast.cuda.fold import fold
 from swin_dense.ops.modes import computing_dtype
 
@@ -101,6 +101,11 @@ class FastLayers(Twin):
         for parent in reversed(list(self.modules())):
             for name, layer in list(parent.named_children()):
                 setattr(parent, name, _twin_of(layer))
+
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode and not self.training:
+            forget(self)  # Training needs the memory that a validation has prepared weights in.
+        return super().train(mode)  # type: ignore[misc]
 
 
 def _twin_of(layer: Any) -> nn.Module:

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmcv.cnn import ConvModule
-from torch import nn
 from torch.nn import functional as F
 
 from swin_dense.fast import layers, logits, resample
@@ -16,6 +15,7 @@ from swin_dense.fast.conv import convolve, convolve_pyramid
 from swin_dense.fast.cpu import buffers, conv, onednn, prepared, swin, winograd
 from swin_dense.fast.cpu.attention import attend_quickly
 from swin_dense.fast.cpu.linear import Product, multiply
+from swin_dense.fast.det.heads import FastFPN
 from swin_dense.ops.attention import attend
 from swin_dense.ops.windows import region_mask
 from swin_dense.swin.model import SwinTransformer
@@ -149,20 +149,20 @@ def test_prepared_weights_follow_any_change(change, dtype):
 
 
 def test_weights_are_prepared_once_and_freed_by_training_or_with_the_layer():
-    weight, made = nn.Parameter(torch.randn(16, 16, 3, 3)), []
+    neck, made = FastFPN([16], 16, 1).eval(), []
+    weight = neck.fpn_convs[0].conv.weight
 
     def use():
         return weakref.ref(prepared.prepared('form', lambda: made.append(1) or torch.ones(1), weight))
 
     first = use()
     assert use()() is first() and len(made) == 1
-    with torch.enable_grad():
-        convolve(torch.randn(1, 16, 5, 5), weight)
+    neck.train()
     assert first() is None
     second = use()
     for shape in [(1, 16, 2, 2), (1, 16, 9, 9)]:  # No method's form may keep the weight alive.
         convolve(torch.randn(shape), weight)
-    weight = None
+    neck = weight = None
     gc.collect()
     assert second() is None
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from swin_dense.fast.cpu import onednn
 from swin_dense.fast.cpu.buffers import PIECE, empty, in_pieces
-from swin_dense.fast.cpu.fourier import Fourier
+from swin_dense.fast.cpu.fourier import SIDE, Fourier
 from swin_dense.fast.cpu.linear import Product, multiply
 from swin_dense.fast.cpu.prepared import prepared
 from swin_dense.fast.cpu.sums import Sums
@@ -19,7 +19,7 @@ from swin_dense.ops.modes import computing_dtype, has_matrix_tiles
 
 # On fewer pixels, or with fewer channels, the transforms cost more than they save.
 _FEWEST_PIXELS, _FEWEST_CHANNELS = 900, {torch.float32: 64, torch.bfloat16: 128}
-_FEWEST_ROIS, _LARGEST_SPECTRUM = 17, 7
+_ROI_SIDES = (7, 14)  # Such maps are small, but come in hundreds.
 
 
 class _Direct:
@@ -37,20 +37,19 @@ def convolve_grid(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool)
     if weight.shape[2:] == (1, 1):
         product = partial(multiply, weight=weight.flatten(1), bias=bias, activation='relu' if relu else 'none')
         return in_pieces(product, len(weight) * dtype.itemsize, grid.flatten(0, 2)).unflatten(0, grid.shape[:3])
-    method, *size = form = _method(grid, weight, dtype)
-    convolve = prepared((form, dtype), lambda: method(weight.detach(), bias, dtype, *size), weight, bias)
+    method = _method(grid, weight, dtype)
+    convolve = prepared((method, dtype), lambda: method(weight.detach(), bias, dtype), weight, bias)
     return convolve(grid.contiguous(), relu)
 
 
-def _method(grid: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple:
-    """The quickest class of convolution, and its further arguments. An image gets the same one in any batch."""
-    count, height, width, _ = grid.shape
-    rois, narrow = count >= _FEWEST_ROIS, dtype == torch.bfloat16
-    small = height * width * (count if rois else 1) < _FEWEST_PIXELS
+def _method(grid: Tensor, weight: Tensor, dtype: torch.dtype) -> type[_Direct | Fourier | Winograd]:
+    """The quickest one. It does not depend on the batch, or an image's rounding would depend on its company."""
+    (height, width), narrow = grid.shape[1:3], dtype == torch.bfloat16
+    small = height * width < _FEWEST_PIXELS and not (height == width and width in _ROI_SIDES)
     # Intel's matrix tiles multiply bfloat16 so quickly that no transform pays.
     if small or min(weight.shape[:2]) < _FEWEST_CHANNELS[dtype] or (narrow and has_matrix_tiles()):
-        return (_Direct,)
-    return (Fourier, height, width) if narrow and rois and max(height, width) <= _LARGEST_SPECTRUM else (Winograd,)
+        return _Direct
+    return Fourier if narrow and height == width == SIDE else Winograd
 
 
 def convolve_levels(
@@ -59,18 +58,19 @@ def convolve_levels(
     """`convolve_pyramid`, whose matrices these are, a few output channels at a time."""
     (finest, *coarser), dtype = grids, computing_dtype(grids[0])
     widths, step = tuple(grid.shape[3] for grid in grids), 256 // dtype.itemsize
-    method, *size = form = _method(finest, weight[:, : widths[0]], dtype)
+    method = _method(finest, weight[:, : widths[0]], dtype)
 
     def prepare() -> tuple[Callable, list[list[Product]]]:
         first, *others = weight.detach().split(widths, dim=1)
         parts = [[part.permute(2, 3, 0, 1).flatten(0, 2) for part in kernel.split(step)] for kernel in others]
-        return method(first, bias, dtype, *size), [[Product(part, None, dtype) for part in level] for level in parts]
+        return method(first, bias, dtype), [[Product(part, None, dtype) for part in level] for level in parts]
 
-    convolve, products = prepared((form, widths, dtype), prepare, weight, bias)
+    convolve, products = prepared((method, widths, dtype), prepare, weight, bias)
     result = convolve(finest)
     heights = [3 * grid.shape[1] for grid in coarser]
     for grid, level, down, across in zip(coarser, products, rows.split(heights, dim=1), columns, strict=True):
         count, height, width, _ = grid.shape
+        # Products come as (y, x, row tap, column tap). Widening takes them to (y, row tap, X), lengthening to (Y, X).
         mixed = torch.arange(9 * width).view(width, 3, 3).transpose(0, 1).reshape(3, 1, -1).expand(-1, len(across), -1)
         widen = Sums.of(mixed.flatten(0, 1), across.repeat(3, 1).to(dtype), count * height, 9 * width)
         lines = torch.arange(3 * height).view(height, 3).T.flatten().expand_as(down)

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swin_dense.ops.modes import is_eager
-
 T = TypeVar('T')
 
 # For each weight that is alive: the fingerprint, and the forms that were made from those values.
@@ -42,9 +40,9 @@ def constant(weight: Tensor) -> Tensor:
     return weight
 
 
-def forget(weight: Tensor) -> None:
-    """Free the forms of a weight that is being trained."""
-    if is_eager() and weight.is_cpu:
+def forget(module: nn.Module) -> None:
+    """Free the forms of a module's weights."""
+    for weight in module.parameters():
         _KEPT.pop(weight, None)
 
 
