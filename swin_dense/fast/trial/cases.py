@@ -6,6 +6,7 @@ has to be compiled and a new size does not. mmdet is imported late, so that the 
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +124,7 @@ def _with_gradients(forward: Callable[[], Tensor], leaves: list) -> Callable[[],
 
 
 @torch.no_grad()
-def _randomised(module: nn.Module) -> nn.Module:
+def _randomised(module: Any) -> Any:
     """A fresh model's branches and biases are so small that a mistake in them would hardly show."""
     for name, value in module.named_parameters():
         is_matrix = value.ndim > 1 and not name.endswith('table')
