@@ -92,7 +92,8 @@ class Metric(BaseMetric):
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         inputs = data_batch['data_samples']
         for source, output in zip(inputs[0] if isinstance(inputs[0], Sequence) else inputs, data_samples, strict=True):
-            fields = {key: BaseDataElement(**x) if key.startswith(('pred', 'gt')) else x for key, x in output.items()}
+            nested = ('pred', 'gt', 'seg_logits')
+            fields = {key: BaseDataElement(**x) if key.startswith(nested) else x for key, x in output.items()}
             self.results.append((source.sample_idx, self.take(source.sample_idx, BaseDataElement(**fields))))
 
     def compute_metrics(self, results: list) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ from swin_dense.fast.cuda.labels import Taps, label_image, taps_of
 from swin_dense.fast.layers import Twin
 from swin_dense.fast.logits import CoarseLogits, label_map
 from swin_dense.fast.resample import resize_matrix, resize_rows
+from swin_dense.inference.uncertainty import sampling_step
 
 
 def segment(model: Any, images: Tensor) -> tuple[Tensor]:
@@ -40,14 +41,15 @@ class FastEncoderDecoder(Twin, Replays, EncoderDecoder):
         if data_samples is None or not choice.fast:
             return super().predict(inputs, data_samples)
         grids, images = _logits_and_axes(self, inputs, data_samples)
-        for sample, grid in zip(data_samples, grids, strict=True):
-            sample.coarse_logits = grid.permute(2, 0, 1)  # from which `to_result` tells how sure the model is
         maps = [
             label_image(grid, *map(_taps, axes))
             if choice.path == 'triton' and all(axis.coarse <= axis.length for axis in axes)
             else label_map([CoarseLogits(grid, *map(_matrix, axes))])
             for grid, axes in zip(grids, images, strict=True)
         ]
+        step = sampling_step(*grids.shape[1:3])
+        for sample, grid in zip(data_samples, grids[:, ::step, ::step].cpu(), strict=True):
+            sample.coarse_logits = grid.permute(2, 0, 1)  # from which `to_result` tells how sure the model is
         # Whatever reads them next does so on the CPU. One transfer waits for the device once.
         joined = torch.cat([labels.flatten() for labels in maps]).cpu() if len(maps) > 1 else maps[0].flatten().cpu()
         for sample, labels, values in zip(data_samples, maps, joined.split([x.numel() for x in maps]), strict=True):
