@@ -23,6 +23,7 @@ from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
 from swin_dense.engine.devices import autocast
 from swin_dense.engine.loading import Samples
+from swin_dense.engine.loop import is_large_batch
 from swin_dense.engine.param_groups import optimiser_settings
 from swin_dense.inference.result import Result
 
@@ -136,7 +137,7 @@ def _training(side: str, name: str, weights: Path, settings: Settings) -> Work:
 
     if side == OURS:
         optimiser = build_optim_wrapper(model, optimiser_settings(config, settings.precision))
-        optimiser.saves_memory = settings.device == 'cpu'
+        optimiser.saves_memory = settings.device == 'cpu' and is_large_batch(prepare(0))  # as the training loop does
     else:
         optimiser = build_optim_wrapper(model, stock_optimiser(config, settings.precision))
     return Work(lambda batch: model.train_step(batch, optimiser), prepare, lambda terms: terms['loss'].item())

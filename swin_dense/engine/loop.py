@@ -126,7 +126,7 @@ class StepLoop(BaseLoop):
             seed_everything(seeds(self.batches.seed, MODEL, self.iter, number * processes + rank)[0], self.device)
             if not number:
                 runner.call_hook('before_train_iter', batch_idx=index, data_batch=batch)
-            wrapper.saves_memory = self.device.type == 'cpu' and _is_large(batch)
+            wrapper.saves_memory = self.device.type == 'cpu' and is_large_batch(batch)
             terms = runner.model.train_step(batch, optim_wrapper=wrapper)
             parts.append({name: as_number(value) for name, value in terms.items()})
         rate, checks = wrapper.param_groups[-1]['lr'], getattr(wrapper, 'checks', {})
@@ -240,7 +240,7 @@ def plain_worker_errors() -> Iterator[None]:
         ) from error
 
 
-def _is_large(batch: Any) -> bool:
+def is_large_batch(batch: Any) -> bool:
     images = batch.get('inputs') if isinstance(batch, dict) else None
     return isinstance(images, list) and sum(x.numel() for x in images if torch.is_tensor(x)) >= _LARGE_BATCH_VALUES
 

@@ -32,4 +32,4 @@ def has_matrix_tiles() -> bool:
 
 
 def _cpu_has(feature: str) -> bool:
-    return getattr(torch.cpu, 'get_capabilities', dict)().get(feature, False)  # new in PyTorch 2.11
+    return hasattr(torch.cpu, 'get_capabilities') and torch.cpu.get_capabilities().get(feature, False)

@@ -28,7 +28,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device='cpu')
     block = _take(size)
     weakref.finalize(lent := block[:size], _give_back, block)
-    return torch.empty(0, dtype=dtype, device='cpu').set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
+    return torch.from_numpy(lent).view(dtype).view(shape).detach()
 
 
 def in_pieces(function: Callable[..., Tensor], row_bytes: int, *inputs: Tensor) -> Tensor:
@@ -48,7 +48,8 @@ def _take(size: int) -> np.ndarray:
     for key, block in sorted(_IDLE.copy().items(), key=lambda item: len(item[1])):
         if size <= len(block) <= 2 * size and _IDLE.pop(key, None) is not None:
             return block
-    return torch.empty(size, dtype=torch.uint8, device='cpu').numpy()
+    # With room for a somewhat larger image. Pages cost nothing until they are used.
+    return torch.empty(size + size // 4, dtype=torch.uint8, device='cpu').numpy()
 
 
 def _give_back(block: np.ndarray) -> None:

@@ -4,7 +4,7 @@ PyTorch's version counters miss writes through `.data`, which is how weight aver
 checks a fingerprint of the values themselves. That takes one reading of them, and preparing them takes several.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ T = TypeVar('T')
 _KEPT = WeakIdKeyDictionary()
 
 
-def prepared(form: Hashable, make: Callable[[], T], weight: Tensor, *others: Tensor | None) -> T:
+def prepared(form: object, make: Callable[[], T], weight: Tensor, *others: Tensor | None) -> T:
     """`make()`, which depends only on `form` and the tensors, and returns neither `weight` nor a view of it."""
     with torch.autocast('cpu', enabled=False):
         if isinstance(weight, nn.Parameter):

@@ -9,7 +9,7 @@ Such tiles magnify rounding tenfold, so bfloat16 takes 16 points to a 2x2 tile, 
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,23 +53,27 @@ def _scheme(dtype: torch.dtype) -> _Scheme:
 class Mixing:
     """Mixes the channels of (tiles, points, C) values, each point with its own transform of a 3x3 weight."""
 
-    # oneDNN's layout of a kernel depends on the work and the threads, and only packing one shows which it is.
-    _layouts: ClassVar[dict[tuple, bytes]] = {}
-
     def __init__(self, kernel_to_points: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.kernel_to_points, self.weight, self.dtype = kernel_to_points, weight, dtype
         self.bias = bias if bias is None else F.pad(bias, (0, (len(kernel_to_points) - 1) * len(bias))).to(dtype)
-        self.kernels: dict[bytes | None, Tensor] = {}
+        self.kernels: dict[bytes, Tensor] = {}
 
     def __call__(self, values: Tensor) -> Tensor:
         tiles, points, inputs = values.shape
-        work = (values.shape, len(self.weight), self.dtype, torch.get_num_threads())
-        if (kernel := self.kernels.get(self._layouts.get(work))) is None:
+        shape = (points * len(self.weight), inputs, 1, 1)
+        layout = _layout(shape, self.dtype, points, tiles, torch.get_num_threads())
+        if layout not in self.kernels:
             with torch.autocast('cpu', enabled=False):
                 kernel = (self.kernel_to_points @ self.weight.reshape(-1, 9).T.float()).to(self.dtype)
-            kernel = onednn.pack_for_convolution(kernel.view(-1, inputs, 1, 1), points, tiles)
-            kernel = self.kernels.setdefault(self._layouts.setdefault(work, onednn.layout_of(kernel)), kernel)
-        return onednn.convolution(values.view(1, tiles, 1, -1), kernel, self.bias, points).reshape(tiles, points, -1)
+            self.kernels[layout] = onednn.pack_for_convolution(kernel.view(shape), points, tiles)
+        mixed = onednn.convolution(values.view(1, tiles, 1, -1), self.kernels[layout], self.bias, points)
+        return mixed.reshape(tiles, points, -1)
+
+
+@lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], dtype: torch.dtype, groups: int, tiles: int, threads: int) -> bytes:
+    """oneDNN's layout of a kernel depends on the work and the threads, and only packing one shows which it is."""
+    return onednn.layout_of(onednn.pack_for_convolution(empty(shape, dtype), groups, tiles))
 
 
 class Winograd:

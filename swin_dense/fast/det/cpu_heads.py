@@ -84,6 +84,9 @@ class MaskLayers:
         """
         if not self.has_prediction_layers(maps):
             return super().forward(maps)  # type: ignore[misc]
+        return self._predict(maps, labels)
+
+    def _predict(self: Any, maps: Tensor, labels: Tensor | None) -> Tensor:
         for block in self.convs:
             maps = block(maps)
         up, weight, bias = self.upsample, self.conv_logits.weight.flatten(1), self.conv_logits.bias
