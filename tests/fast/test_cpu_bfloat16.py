@@ -8,7 +8,7 @@ import torch
 from swin_dense.fast.cpu import conv
 from swin_dense.fast.det.stages import mask_probabilities
 from swin_dense.fast.layers import Twin
-from tests.helpers import gradients
+from tests.helpers import assert_near, gradients
 from tests.reduced import reduced_config
 from tests.twins import twins
 
@@ -52,6 +52,16 @@ def test_outputs_and_gradients(name, trained):
     if trained:
         (actual,), (wanted,) = (gradients(results, [images]) for results in (found, expected))
         assert (actual - wanted).norm() <= 0.1 * wanted.norm()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize('settings', [{}, {'one_mask_head': True}, {'mask_head': {'class_agnostic': True}}], ids=str)
+def test_each_objects_own_mask_in_float32(settings):
+    config = reduced_config('cascade_swin_t_lite')
+    config.merge_from_dict({'model': {'roi_head': settings}})
+    levels = [torch.randn(1, 64, 32 >> level, 32 >> level) for level in range(4)]
+    rois, labels = torch.tensor([[0, 3, 4, 50, 60], [0, 10, 2, 120, 127.0]]), torch.tensor([2, 1])
+    assert_near(*(mask_probabilities(model.roi_head.eval(), levels, rois, labels, {}) for model in twins(config)))
 
 
 @pytest.mark.parametrize('name', ['cascade_swin_t_coco', 'upernet_swin_t_ade20k'])

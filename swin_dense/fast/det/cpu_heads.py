@@ -72,6 +72,12 @@ class BoxLayers:
 
 
 class MaskLayers:
+    convs: Any
+    upsample: Any
+    conv_logits: Any
+    scale_factor: int
+    handed_on: Any
+
     def has_prediction_layers(self: Any, x: Tensor) -> bool:
         last = self.conv_logits
         covered = self.upsample_method == 'deconv' and type(last) is Conv2d and last.kernel_size == (1, 1)
@@ -84,9 +90,6 @@ class MaskLayers:
         """
         if not self.has_prediction_layers(maps):
             return super().forward(maps)  # type: ignore[misc]
-        return self._predict(maps, labels)
-
-    def _predict(self: Any, maps: Tensor, labels: Tensor | None) -> Tensor:
         for block in self.convs:
             maps = block(maps)
         up, weight, bias = self.upsample, self.conv_logits.weight.flatten(1), self.conv_logits.bias

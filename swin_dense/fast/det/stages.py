@@ -38,7 +38,7 @@ def mask_probabilities(heads: Any, levels: Sequence[Tensor], rois: Tensor, label
     elif not heads.share_roi_extractor and all(
         isinstance(head, MaskLayers) and head.has_prediction_layers(rois) for head in per_stage(heads, 'mask_head')
     ):
-        pairs = zip(per_stage(heads, 'mask_head'), per_stage(heads, 'mask_roi_extractor'), strict=True)
+        pairs = zip(per_stage(heads, 'mask_head'), per_stage(heads, 'mask_roi_extractor'), strict=False)
         stages = [head(extractor(levels[: extractor.num_inputs], rois), labels) for head, extractor in pairs]
     elif is_cascade(heads):
         stages = [heads._mask_forward(stage, levels, rois)['mask_preds'] for stage in range(len(heads.mask_head))]
