@@ -1,4 +1,4 @@
-"""Choosing for a run that has no config: asking the data, the device and the zoo, and applying the rules."""
+"""What a run chooses for itself, from the data, the device and the model that it starts from."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from swin_dense.config.auto import Hardware, choose_recipe
 from swin_dense.config.keys import check_keys
 from swin_dense.config.read import override
 from swin_dense.config.recipe import Recipe, follow_trained_model, recipe_config
+from swin_dense.config.tree import value_at
 from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec
 from swin_dense.engine.devices import free_memory
@@ -29,6 +30,7 @@ _STATED_BY = {
     'Precision': ('precision',),
     'Detections': ('max_detections',),
 }
+_TRAINED_SLOWDOWN = 4
 
 
 def hardware_of(device: torch.device) -> Hardware:
@@ -69,3 +71,11 @@ def chosen_config(options: TrainOptions, name: str, cfg_options: Mapping[str, An
     for key in config.keys() & {'work_dir', 'resume', 'launcher', 'log_level', 'env_cfg'}:
         raise UserError(f'{key} is read before a config has been chosen. Use the option of its name, or give a config.')
     return config
+
+
+def slow_down_for_trained_layers(config: Config) -> list[str]:
+    """Lower the rates of a recipe with Muon, which are meant for new layers. Return the reason, if it has them."""
+    if value_at(config, 'optim_wrapper.optimizer.type') != 'MuonAdamW':
+        return []
+    config.optim_wrapper.optimizer.lr /= _TRAINED_SLOWDOWN
+    return [f'Learning rate: 1/{_TRAINED_SLOWDOWN} of that for new heads, to keep what these know. --lr sets another.']

@@ -24,7 +24,7 @@ from swin_dense.apis.build import (
 from swin_dense.apis.initialise import initialise
 from swin_dense.apis.minutes import steps_in
 from swin_dense.apis.options import TrainOptions
-from swin_dense.apis.recipe import choose, chosen_config, hardware_of
+from swin_dense.apis.recipe import choose, chosen_config, hardware_of, slow_down_for_trained_layers
 from swin_dense.compat.failures import explain_model_failures
 from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
@@ -91,6 +91,8 @@ def train(
         if not (config or previous):
             chosen, spec, reasons = choose(chosen, hardware_of(target), load_from, read)
         settings = stated if config else chosen_config(chosen, stated.experiment_name, cfg_options)
+        if load_from and not (stated.get('load_from') or chosen.lr or 'optim_wrapper.optimizer.lr' in cfg_options):
+            reasons += slow_down_for_trained_layers(settings)
         settings.update({'load_from': load_from} if load_from else {})
         batch = _plan_batch(settings, chosen)
         use_folder(settings, chosen.data, chosen.data_options, ('train', 'val'), cfg_options)

@@ -105,7 +105,9 @@ def test_a_run_without_a_config_is_repeated_by_its_config_and_resumes(tiny, tmp_
     assert main(['train', '--work-dir', str(run), '--resume', '--iters', '2', *options]) == 0
     assert read(run / 'last.pth')['training']['step'] == 2
     start = ['--data', str(tiny[task]['data']), '--load-from', str(run / 'best.pth'), '--work-dir', 'more']
-    assert main(['train', *start, '--iters', '1', '--image-size', '64', *options]) == 0
+    assert main(['train', *start, '--iters', '1', '--image-size', '64', *options[2:]]) == 0
+    assert read_config('more/config.py').optim_wrapper.optimizer.lr == 5e-5
+    train('more/config.py', 'more', resume=True, iters=2, device='cpu')
 
 
 @pytest.mark.parametrize('task', ['det', 'seg'])

@@ -146,7 +146,8 @@ def test_case_counts_only_where_it_tells_classes_apart():
 
 
 @pytest.mark.skipif(not os.environ.get('SWIN_DENSE_LEARNING'), reason='long; set SWIN_DENSE_LEARNING=1')
-def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tmp_path, monkeypatch):
+@pytest.mark.parametrize('config', [None, 'cascade_swin_t_lite'])
+def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tmp_path, monkeypatch, config):
     make_instances(tmp_path / 'shapes', train=100, val=24, size=(96, 128))
     for count in (1, 2):
         for file in shutil.copytree(tmp_path / 'shapes', tmp_path / f'data{count}').glob('annotations/*.json'):
@@ -163,22 +164,21 @@ def test_a_detector_that_learns_a_second_class_keeps_the_mask_ap_of_its_first(tm
         'val_dataloader.dataset.pipeline': [read, dict(type='Resize', scale=(128, 96), keep_ratio=True), pack],
     }
 
-    train('cascade_swin_t_lite', tmp_path / 'first', data=tmp_path / 'data1', iters=100, cfg_options=options)
+    train(config, tmp_path / 'first', data=tmp_path / 'data1', iters=100, batch_size=2, cfg_options=options)
     learnt = json.loads((tmp_path / 'first/per_class.json').read_text())['disc']['segm_AP']
 
-    # The warm-up of a run of 300 steps. Any training shakes the AP, so going on with one class is the yardstick.
-    options |= {'param_scheduler': [dict(type='LinearLR', start_factor=0.01, by_epoch=False, end=30)]}
-    options |= {'train_cfg.max_iters': 30, 'train_cfg.val_interval': 6, 'load_from': str(tmp_path / 'first/last.pth')}
-    curves, score = {1: [], 2: []}, DetectionMetric.score
+    # The warm-up of a long run, which ends at the whole rate.
+    options |= {'param_scheduler': [dict(type='LinearLR', start_factor=0.03, by_epoch=False, end=30)]}
+    options |= {'train_cfg.max_iters': 30, 'train_cfg.val_interval': 6}
+    curve, score = [], DetectionMetric.score
 
     def watch(metric, *arguments):
         scores = score(metric, *arguments)
-        curves[len(metric.classes)].append(scores.per_class)
+        curve.append({name: row['segm_AP'] for name, row in scores.per_class.items()})
         return scores
 
     monkeypatch.setattr(DetectionMetric, 'score', watch)
-    for count in curves:
-        train('cascade_swin_t_lite', tmp_path / f'then{count}', data=tmp_path / f'data{count}', cfg_options=options)
-    alone, beside = ([point['disc']['segm_AP'] for point in curve] for curve in curves.values())
-    assert learnt > 0.5 and beside[0] > learnt - 0.05 and min(beside) > min(alone) - 0.1
-    assert min(point['disc']['segm_AP50'] for point in curves[2]) > 0.9 and curves[2][-1]['square']['segm_AP'] > 0.2
+    start = dict(data=tmp_path / 'data2', load_from=str(tmp_path / 'first/last.pth'), batch_size=2)
+    train(config, tmp_path / 'then', cfg_options=options, **start)
+    assert learnt > 0.5 and min(point['disc'] for point in curve) > learnt - 0.05, (learnt, curve)
+    assert curve[-1]['square'] > 0.2
