@@ -10,7 +10,7 @@ _base_ = [
 __norm = dict(type='GN', num_groups=16)
 for __head in _base_.model.roi_head.bbox_head:
     __head.update(in_channels=64, conv_out_channels=64, fc_out_channels=512, norm_cfg=dict(__norm))
-    __head.loss_cls.loss_weight, __head.loss_bbox.loss_weight = 1.0, 8.0
+    __head.loss_bbox.loss_weight = 12.0
 
 model = dict(
     backbone=dict(drop_path_rate=0.0),  # In so few steps it only slows learning.
@@ -19,8 +19,8 @@ model = dict(
         type='LeanRPNHead',
         in_channels=64,
         feat_channels=64,
-        loss_cls=dict(type='QualityFocalLoss'),
-        loss_bbox=dict(_delete_=True, type='GIoULoss', loss_weight=2.0),
+        loss_cls=dict(type='QualityFocalLoss', loss_weight=3.0),
+        loss_bbox=dict(_delete_=True, type='GIoULoss', loss_weight=6.0),
         init_cfg=dict(
             type='Kaiming',
             layer='Conv2d',
@@ -35,7 +35,7 @@ model = dict(
         stage_loss_weights=[1, 1, 1],
         bbox_roi_extractor=dict(out_channels=64),
         mask_roi_extractor=dict(out_channels=64),
-        mask_head=dict(in_channels=64, conv_out_channels=64),
+        mask_head=dict(in_channels=64, conv_out_channels=64, loss_mask=dict(loss_weight=2.0)),
     ),
     train_cfg=dict(
         rpn=dict(_delete_=True, positives=9, negatives=256),

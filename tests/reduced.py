@@ -73,7 +73,8 @@ def _train_as_stock(config):
         config.model.train_cfg, config.model.rpn_head = stock.train_cfg, stock.rpn_head
         config.model.roi_head.type = 'CascadeRoIHead'
         for head in config.model.roi_head.bbox_head:
-            head.loss_cls, head.loss_bbox.loss_weight = dict(type='CrossEntropyLoss'), 20.0
+            head.loss_bbox.loss_weight = 20.0
+        del config.model.roi_head.mask_head.loss_mask['loss_weight']
 
 
 def write_tiny_config(name, folder, as_stock=True):

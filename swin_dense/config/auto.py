@@ -95,7 +95,7 @@ def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str, d
     factor = min(factor, max(1, budget.longest / long))  # Enlarging is not worth tiles.
     things = 'the thinnest class is' if kind == 'semantic' else 'small objects are'
     seen = f'images are about {long:.0f}x{short:.0f}, and {things} {detail:.0f} pixels across'
-    if factor * long > budget.longest:
+    if round(factor * long) > budget.longest:
         recipe.crop, recipe.tile = budget.crop, budget.tile
         yield (
             'Size',
