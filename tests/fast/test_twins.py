@@ -226,7 +226,7 @@ def test_doctor_gives_each_class_and_path_with_its_reason():
         'model.backbone SwinTransformer -> SwinDense the twin covers it',
         'model.roi_head MaskScoringRoIHead it has no twin',
         'model.backbone Swin blocks chunked on a CPU',
-        'model.roi_head.bbox_roi_extractor RoIAlign cpu float32 on a CPU',
+        'model.roi_head.bbox_roi_extractor RoIAlign cpu tuned for a CPU',
         'model.rpn_head RPN layers plain the fast paths do not cover these settings',
     ):
         assert line in lines
