@@ -12,6 +12,7 @@ from swin_dense.fast.cpu.buffers import PIECE, empty, in_pieces
 from swin_dense.fast.cpu.fourier import SIDE, Fourier
 from swin_dense.fast.cpu.linear import Product, multiply
 from swin_dense.fast.cpu.prepared import prepared
+from swin_dense.fast.cpu.seven import Seven
 from swin_dense.fast.cpu.sums import Sums
 from swin_dense.fast.cpu.winograd import Winograd
 from swin_dense.fast.resample import taps
@@ -42,14 +43,16 @@ def convolve_grid(grid: Tensor, weight: Tensor, bias: Tensor | None, relu: bool)
     return convolve(grid.contiguous(), relu)
 
 
-def _method(grid: Tensor, weight: Tensor, dtype: torch.dtype) -> type[_Direct | Fourier | Winograd]:
+def _method(grid: Tensor, weight: Tensor, dtype: torch.dtype) -> type[_Direct | Fourier | Seven | Winograd]:
     """The quickest one. It does not depend on the batch, or an image's rounding would depend on its company."""
     (height, width), narrow = grid.shape[1:3], dtype == torch.bfloat16
     small = height * width < _FEWEST_PIXELS and not (height == width and width in _ROI_SIDES)
     # Intel's matrix tiles multiply bfloat16 so quickly that no transform pays.
     if small or min(weight.shape[:2]) < _FEWEST_CHANNELS[dtype] or (narrow and has_matrix_tiles()):
         return _Direct
-    return Fourier if narrow and height == width == SIDE else Winograd
+    if height == width == SIDE:
+        return Fourier if narrow else Seven
+    return Winograd
 
 
 def convolve_levels(

@@ -28,7 +28,7 @@ _CHUNK_PIXELS, _CHUNK_BYTES = 2560, 2**22
 _TILE_STEP = 8
 
 
-class _Scheme(NamedTuple):
+class Scheme(NamedTuple):
     tile: int  # side of an output tile
     points: int  # of a tile. The first adds to all its pixels alike.
     to_points: Tensor  # (tile + 2, tile + 2)
@@ -38,7 +38,7 @@ class _Scheme(NamedTuple):
 
 @cache
 @torch.inference_mode(False)
-def _scheme(dtype: torch.dtype) -> _Scheme:
+def scheme_of(dtype: torch.dtype) -> Scheme:
     places = torch.tensor(_PLACES[dtype], dtype=torch.float64, device='cpu')
 
     def powers(count: int) -> Tensor:
@@ -47,15 +47,21 @@ def _scheme(dtype: torch.dtype) -> _Scheme:
 
     side = len(places) + 1
     matrices = powers(side).inverse().T.round(decimals=12), powers(side - 2).T, torch.kron(powers(3), powers(3))
-    return _Scheme(side - 2, side**2, *(matrix.float() for matrix in matrices))
+    return Scheme(side - 2, side**2, *(matrix.float() for matrix in matrices))
 
 
 class Mixing:
-    """Mixes the channels of (tiles, points, C) values, each point with its own transform of a 3x3 weight."""
+    """Mixes the channels of (tiles, points, C) values, each point with its own transform of a 3x3 weight.
 
-    def __init__(self, kernel_to_points: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    The bias goes to the first `level` points, which add to all the pixels of their tile alike.
+    """
+
+    def __init__(
+        self, kernel_to_points: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, level: int = 1
+    ) -> None:
         self.kernel_to_points, self.weight, self.dtype = kernel_to_points, weight, dtype
-        self.bias = bias if bias is None else F.pad(bias, (0, (len(kernel_to_points) - 1) * len(bias))).to(dtype)
+        spare = (len(kernel_to_points) - level) * len(weight)
+        self.bias = bias if bias is None else F.pad(bias.repeat(level), (0, spare)).to(dtype)
         self.kernels: dict[bytes, Tensor] = {}
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -81,7 +87,7 @@ class Winograd:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.dtype, self.outputs = dtype, len(weight)
-        self.mixing = Mixing(_scheme(dtype).kernel_to_points, weight, bias, dtype)
+        self.mixing = Mixing(scheme_of(dtype).kernel_to_points, weight, bias, dtype)
 
     def __call__(self, grid: Tensor, relu: bool = False) -> Tensor:
         result = empty((*grid.shape[:3], self.outputs), self.dtype)
@@ -102,7 +108,7 @@ def _to_points(dtype: torch.dtype, count: int, height: int, width: int, above: i
 
     With `adjoint`, the transpose of `_from_points`, for gradients.
     """
-    scheme = _scheme(dtype)
+    scheme = scheme_of(dtype)
     matrix, reach = (scheme.from_points.T, 0) if adjoint else (scheme.to_points, 1)
     axes = []
     for length, before, after in ((height, above, below), (width, 0, 0)):
@@ -120,7 +126,7 @@ def _to_points(dtype: torch.dtype, count: int, height: int, width: int, above: i
 @lru_cache(maxsize=48)
 @torch.inference_mode(False)
 def _from_points(dtype: torch.dtype, count: int, height: int, width: int) -> Sums:
-    tile, points, _, matrix, _ = _scheme(dtype)
+    tile, points, _, matrix, _ = scheme_of(dtype)
     y, x, across = torch.arange(height), torch.arange(width), -(-width // tile)
     tiles = (y[:, None] // tile * across + x // tile).view(-1, 1)
     weights = (matrix[y % tile, None, :, None] * matrix[x % tile, None]).reshape(-1, points).to(dtype)
@@ -129,7 +135,7 @@ def _from_points(dtype: torch.dtype, count: int, height: int, width: int) -> Sum
 
 def _chunks(grid: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
     """Several small images, or a band of one large one: its images, its rows, and its (tiles, points, C) values."""
-    (batch, height, width, channels), (tile, points, *_) = grid.shape, _scheme(dtype)
+    (batch, height, width, channels), (tile, points, *_) = grid.shape, scheme_of(dtype)
     tiles = max(_CHUNK_PIXELS // tile**2, _CHUNK_BYTES // (points * channels * dtype.itemsize))
     tile_rows, down = max(tiles // -(-width // tile), 1), -(-height // tile)
     band, images = _evenly(down, tile_rows) * tile, _evenly(batch, max(tile_rows // down, 1))
@@ -156,7 +162,7 @@ def _input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
 
 
 def _weight_gradient(gradient: Tensor, grid: Tensor) -> Tensor:
-    outputs, inputs, scheme = gradient.shape[3], grid.shape[3], _scheme(grid.dtype)
+    outputs, inputs, scheme = gradient.shape[3], grid.shape[3], scheme_of(grid.dtype)
     totals = grid.new_zeros(scheme.points, outputs, inputs)
     for images, rows, points in _chunks(grid, grid.dtype):
         part = gradient[images, rows]
