@@ -26,6 +26,10 @@ TWINS = {
         'MaskRCNN': 'FastMaskRCNN',
         'CascadeRCNN': 'FastCascadeRCNN',
         'HybridTaskCascade': 'FastHybridTaskCascade',
+        'ATSS': 'FastATSS',
+        'FCOS': 'FastFCOS',
+        'GFL': 'FastGFL',
+        'RetinaNet': 'FastRetinaNet',
         'FPN': 'FastFPN',
         'RPNHead': 'FastRPNHead',
         'LeanRPNHead': 'FastLeanRPNHead',
@@ -61,7 +65,7 @@ DEFAULT_CONSTRUCTORS = (None, 'DefaultOptimWrapperConstructor', 'FewGroupsConstr
 # Modules that are known to take channels-last maps. Many others call `.view`, which fails on them.
 _TAKE_ANY_LAYOUT = re.compile(
     r'(torch|swin_dense|mmengine|mmcv\.cnn|mmcv\.ops\.roi_align|mm(det|seg)\.models\.(losses|data_preprocessors?))\..*'
-    r'|mm(det|seg)\..*\.((Faster|Mask|Cascade|Sparse)RCNN|HybridTaskCascade|ATSS|RetinaNet'
+    r'|mm(det|seg)\..*\.((Faster|Mask|Cascade|Sparse)RCNN|HybridTaskCascade'
     r'|(Standard|Sparse)RoIHead|EmbeddingRPNHead|DIIHead|DynamicConv|PPM)'
 )
 

@@ -12,6 +12,11 @@ def is_eager() -> bool:
     return HAS_FAST_PATHS and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is recording. PyTorch 2.11 also claims so under torch.compile."""
+    return HAS_FAST_PATHS and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
 def computing_dtype(x: Tensor) -> torch.dtype:
     """The type that a matrix product of `x` would have."""
     device = x.device.type

@@ -21,7 +21,9 @@ _KINDS = {FastLinear, Conv2d, ConvTranspose2d, nn.ReLU}
 
 
 def _applies(x: Tensor, covered: object, skipped: Sequence[nn.Module] = ()) -> bool:
-    return choose('prediction layers', x, covered and not torch.is_grad_enabled() and len(x), skipped, _KINDS).fast
+    return choose(
+        'prediction layers', x, covered and not torch.is_grad_enabled() and x.shape[0] > 0, skipped, _KINDS
+    ).fast
 
 
 class PyramidLayers:

@@ -15,7 +15,7 @@ from swin_dense.fast.det.assignment import pick
 from swin_dense.fast.det.nms import best_after_nms
 from swin_dense.fast.det.proposals import clip, propose
 from swin_dense.fast.det.stages import box_outputs, context_of, mask_probabilities, per_stage
-from swin_dense.ops.modes import is_eager
+from swin_dense.ops.modes import is_eager, is_exporting
 
 
 class Detections(NamedTuple):
@@ -28,8 +28,13 @@ class Detections(NamedTuple):
     masks: Tensor | None = None  # (B, K, h, w) probabilities inside the boxes
 
 
-def detect(model: Any, images: Tensor, limits: Tensor, may_wait: bool = False) -> Detections:
-    """From normalised, padded (B, C, H, W) images. (B, 4) `limits` hold each one's own width and height, twice."""
+def detect(
+    model: Any, images: Tensor, limits: Tensor, may_wait: bool = False, floor: Tensor | None = None
+) -> Detections:
+    """From normalised, padded (B, C, H, W) images. (B, 4) `limits` hold each one's own width and height, twice.
+
+    `floor` takes the place of the config's `score_thr`.
+    """
     levels, rpn, heads = model.extract_feat(images), model.rpn_head, model.roi_head
     proposals = propose(rpn, *rpn(levels), limits, rpn.test_cfg, may_wait)
     context, test, real = context_of(heads, levels), heads.test_cfg, proposals.scores >= 0
@@ -38,7 +43,7 @@ def detect(model: Any, images: Tensor, limits: Tensor, may_wait: bool = False) -
     boxes, scores = _for_real_rows(
         classify, real, _as_rois(proposals.boxes), limits[:, None].expand_as(proposals.boxes)
     )
-    scores = torch.where((scores > test.score_thr) & real[..., None], scores, -1).mT
+    scores = torch.where((scores > (test.score_thr if floor is None else floor)) & real[..., None], scores, -1).mT
     found = best_after_nms(boxes.transpose(1, 2).expand(*scores.shape, 4), scores, test.nms, test.max_per_img, may_wait)
     detections = Detections(found.boxes, found.scores, found.groups, proposals.exact & found.exact)
     if not heads.with_mask:
@@ -76,8 +81,10 @@ def _as_rois(boxes: Tensor) -> Tensor:
 def _for_real_rows(function: Callable[..., list[Tensor]], real: Tensor, *inputs: Tensor) -> list[Tensor]:
     """Call a function of rows on (B, N, ...) inputs. A CPU, which has no device to wait for, skips the empty ones."""
     rows = [x.flatten(0, 1) for x in inputs]
-    if not (real.is_cpu and is_eager()) or real.all():
+    if not (is_exporting() or (real.is_cpu and is_eager() and not real.all())):
         return [x.unflatten(0, real.shape) for x in function(*rows)]
-    chosen = real.flatten().nonzero()[:, 0] if real.any() else torch.zeros(1, dtype=torch.long)
+    # The first row always takes part, so that no layer meets an empty batch.
+    chosen = (real.flatten() | (torch.arange(real.numel()) == 0)).nonzero()[:, 0]
+    torch._check(chosen.shape[0] > 0)
     outputs = function(*(x[chosen] for x in rows))
     return [x.new_zeros(real.numel(), *x.shape[1:]).index_copy_(0, chosen, x).unflatten(0, real.shape) for x in outputs]

@@ -11,6 +11,7 @@ from torchvision.ops import nms
 from swin_dense.fast.choose import choose
 from swin_dense.fast.cuda import boxes as kernels
 from swin_dense.fast.det.assignment import overlaps, pick
+from swin_dense.ops.modes import is_exporting
 
 Settings = Mapping[str, Any]  # those of mmcv's `batched_nms`
 
@@ -25,6 +26,7 @@ class Picks(NamedTuple):
     scores: Tensor  # (B, K)
     groups: Tensor  # (B, K)
     exact: Tensor  # one boolean. It is true wherever waiting was allowed.
+    places: Tensor  # (B, K), among the groups end to end
 
 
 def covers_nms(settings: Settings | None) -> bool:
@@ -43,7 +45,11 @@ def best_after_nms(boxes: Tensor, scores: Tensor, settings: Settings, most: int,
     _, groups, count = scores.shape
     hard, exact = settings.get('type', 'nms') == 'nms', scores.new_ones((), dtype=torch.bool)
     path, most = choose('NMS', scores).path, min(most, groups * count)
-    if path == 'triton' and count <= kernels.LARGEST_GROUP:
+    if is_exporting():
+        from swin_dense.inference.export.operators import suppress  # needs the export extra
+
+        kept = suppress(boxes.flatten(0, 1), scores.flatten(0, 1), settings['iou_threshold'], most).view(scores.shape)
+    elif path == 'triton' and count <= kernels.LARGEST_GROUP:
         kept = kernels.suppress(boxes, scores, settings, most)
     elif path == 'plain' or not hard:
         rows = torch.cat([boxes, scores[..., None]], 3).cpu()  # in one transfer
@@ -53,7 +59,7 @@ def best_after_nms(boxes: Tensor, scores: Tensor, settings: Settings, most: int,
     else:
         kept, exact = _with_matrices(boxes, scores, settings['iou_threshold'], most)
     best, places = kept.flatten(1).topk(most)
-    return Picks(pick(boxes.flatten(1, 2), places), best, places // count, exact)
+    return Picks(pick(boxes.flatten(1, 2), places), best, places // count, exact, places)
 
 
 def _with_mmcv(boxes: Tensor, scores: Tensor, settings: Settings) -> Tensor:

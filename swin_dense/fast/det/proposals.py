@@ -26,7 +26,7 @@ def propose(
 ) -> Picks:
     """`RPNHead.predict_by_feat`, for images whose `limits` are as `limits_of` gives them."""
     levels = [
-        _best_of_level(head.prior_generator, level, logits.detach(), moves.detach(), cfg.nms_pre)
+        best_of_level(head.prior_generator, level, cfg.nms_pre, logits.detach(), moves.detach())
         for level, (logits, moves) in enumerate(zip(scores, deltas, strict=True))
     ]
     logits, moves, anchors = (torch.stack(parts, 1).float() for parts in zip(*levels, strict=True))
@@ -37,21 +37,24 @@ def propose(
     return best_after_nms(boxes, torch.where(real, logits.sigmoid(), -1), cfg.nms, cfg.max_per_img, may_wait)
 
 
-def _best_of_level(generator: AnchorGenerator, level: int, logits: Tensor, deltas: Tensor, count: int) -> tuple:
-    """The `count` best logits, filled up with minus infinity, and their deltas and anchors."""
+def best_of_level(generator: Any, level: int, count: int, logits: Tensor, *maps: Tensor) -> tuple:
+    """The `count` best logits, filled up with minus infinity, their values in each of `maps`, and their priors."""
     kinds, _, width = logits.shape[1:]
     logits = _flatten([logits], 1)[..., 0]
     best, places = F.pad(logits, (0, count), value=-torch.inf).topk(count, sorted=False)
     places = places.clamp(max=logits.shape[1] - 1)
-    cells = places // kinds
-    corners = torch.stack([cells % width, cells // width] * 2, 2)
-    shapes = constant(_base_anchors(generator, level), logits.device)[places % kinds]
-    anchors = torch.addcmul(shapes, corners, constant((*generator.strides[level],) * 2, logits.device))
-    return best, pick(_flatten([deltas], 4), places), anchors
+    cells, shapes = places // kinds, constant(_base_priors(generator, level), logits.device)
+    rows, corners = cells // width, shapes.shape[1] // 2
+    steps = torch.stack([cells - rows * width, rows] * corners, 2)
+    priors = torch.addcmul(shapes[places % kinds], steps, constant((*generator.strides[level],) * corners, rows.device))
+    return best, *(pick(_flatten([values], values.shape[1] // kinds), places) for values in maps), priors
 
 
 @lru_cache(maxsize=32)
-def _base_anchors(generator: AnchorGenerator, level: int) -> tuple:
+def _base_priors(generator: Any, level: int) -> tuple:
+    """The anchors of a level's first cell, or its point."""
+    if not isinstance(generator, AnchorGenerator):
+        return (tuple(generator.offset * stride for stride in generator.strides[level]),)
     return tuple(map(tuple, generator.base_anchors[level].tolist()))
 
 
