@@ -77,6 +77,7 @@ def evaluate(
     max_detections: int | None = None,
     device: str | None = None,
     precision: Precision | None = None,
+    runtime: Literal['openvino', 'onnxruntime'] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     task: Task | None = None,
     train_split: str | None = None,
@@ -100,9 +101,19 @@ def export(
     config: StrPath | None = None,
     *,
     backbone: bool = False,
+    precision: Literal['fp32', 'int8'] | None = None,
+    data: StrPath | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    task: Task | None = None,
+    train_split: str | None = None,
+    val_split: str | None = None,
+    mask_zero: MaskValue | None = None,
+    mask_255: MaskValue | None = None,
 ) -> Path:
-    """Write NAME.onnx, or NAME.pth for plain mmdet or mmseg, as `swin-dense export` does. Return its path."""
+    """Write NAME.onnx, or NAME.pth for plain mmdet or mmseg, as `swin-dense export` does. Return its path.
+
+    A `precision` of 'int8' is calibrated on the folder `data`, and scored on its validation split.
+    """
     with _as_command(locals()) as options:
         from swin_dense.apis.export import export
 

@@ -29,6 +29,7 @@ _PACKAGES = (
     'mmsegmentation',
     'hotcoco',
     'onnxruntime',
+    'openvino',
 )
 
 

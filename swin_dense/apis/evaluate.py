@@ -14,6 +14,8 @@ from mmengine.registry import MODELS
 from PIL import Image
 
 from swin_dense.apis.build import build_dataset, build_loaders, build_trained_model, building, check_task
+from swin_dense.apis.export_scoring import ExportedNetwork, stand_ins
+from swin_dense.apis.load import is_exported
 from swin_dense.apis.tiling import MIN_TILE
 from swin_dense.config.bands import reader_of
 from swin_dense.config.data import PARTS, fit_evaluation, folders, read_data, use_folder
@@ -53,6 +55,7 @@ def evaluate(
     max_detections: int | None = None,
     device: str | None = None,
     precision: str | None = None,
+    runtime: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> dict[str, float | None]:
     """Return the metrics, and write them, the predictions and a report to `work_dir`.
@@ -65,8 +68,14 @@ def evaluate(
         raise UserError('Name the checkpoint to score, such as best.pth. A config goes before it, and may be left out.')
     if tile and tile < MIN_TILE:
         raise UserError(f'Give --tile at least {MIN_TILE} pixels, or 0 for whole images, not {tile}.')
+    exported = None
     with logging_to():
-        settings, weights = _read_settings(config, checkpoint, data, data_options or {}, cfg_options or {})
+        if is_exported(checkpoint, runtime):
+            exported = ExportedNetwork(checkpoint, device, precision, runtime, config, tta=tta, cfg_options=cfg_options)
+            settings, weights = stand_ins(exported.model.description, checkpoint, data, data_options or {})
+            device, precision = 'cpu', 'fp32'  # of what is left to PyTorch
+        else:
+            settings, weights = _read_settings(config, checkpoint, data, data_options or {}, cfg_options or {})
     settings.update({key: x for key, x in {'max_detections': max_detections, 'tile': tile}.items() if x is not None})
     detects = settings.default_scope == 'mmdet'
     run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)
@@ -76,12 +85,16 @@ def evaluate(
         claim_for_testing(folder, test_dev, detects)
         stack.enter_context(logging_to(log_file(folder), level))
         weights = weights or read_checkpoint(checkpoint)
-        check_task(settings, weights)
+        if not exported:
+            check_task(settings, weights)
         spec = _read_folder(settings, weights, test_dev)
-        model, loaders = _prepare(settings, weights, spec, tta, target)
+        model, loaders = (
+            exported.prepare(settings, spec) if exported else _prepare(settings, weights, spec, tta, target)
+        )
         source = spec.root if spec else settings.test_dataloader.dataset.type
         shown = {'config': settings.experiment_name, 'checkpoint': checkpoint, 'data': source, 'tta': tta}
         shown |= {'tile': settings.get('tile') or 'whole images', 'precision': precision}
+        shown |= exported.shown if exported else {}
         runner = SwinRunner(settings, folder, Job(model, loaders, precision, shown, weights))
         if show_dir:
             pictures = claim_for_pictures(Path(show_dir), spec.splits['val'] if spec else [])

@@ -33,6 +33,14 @@ def check_run_paths(args: argparse.Namespace) -> None:
         raise UserError(f'There is no data folder {args.data}. Give --data the folder that holds images and labels.')
 
 
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--runtime',
+        choices=['openvino', 'onnxruntime'],
+        help='for an .onnx file (default: the faster that is installed)',
+    )
+
+
 def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--cfg-options',

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from swin_dense.apis.load import load_model
-from swin_dense.cli.options import add_cfg_options, cfg_options, positive
+from swin_dense.cli.options import add_cfg_options, add_runtime, cfg_options, positive
 from swin_dense.errors import Stopped
 
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--batch-size', type=positive, metavar='N', help='images or tiles run at once (default: 8 on a GPU, else 1)')
     add('--precision', choices=['fp32', 'bf16', 'fp16'], help='default: fp32')
     add('--device', help='cpu, cuda, cuda:1, ... (default: the GPU if there is one)')
+    add_runtime(parser)
     add_cfg_options(parser)
 
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     output_folder(args.out).claim([])
     jobs = plan_jobs(args.inputs, args.out, partial(print, file=sys.stderr))
     changes = cfg_options(args) if args.cfg_options else None  # Reading them imports mmengine, which ONNX can spare.
-    model = load_model(args.checkpoint, args.config, args.device, changes, args.precision)
+    model = load_model(args.checkpoint, args.config, args.device, changes, args.precision, args.runtime)
     predictor = Predictor(model, args.out, jobs, options, args.labels, args.overlays)
     with _stopping_on_sigterm(f'Terminated. What was finished is recorded in {args.out}'):
         summary = predictor.run()

@@ -83,11 +83,16 @@ def evaluation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """`prediction_settings`, and how the run read its data folder. Its own data sets and evaluators are not built."""
     settings, stored = prediction_settings(checkpoint), _stored(checkpoint)
     settings |= {name: stored[name] for name in ('max_detections', 'tta') if name in stored}
-    data = stored['data'] if isinstance(stored.get('data'), dict) else {}
-    settings['data'] = {name: data[name] for name in _DATA_KEYS if isinstance(data.get(name), str)}
+    settings['data'] = data_settings(checkpoint)
     # It names the default work directory.
     settings['experiment_name'] = re.sub(r'[/\\:\0]|^\.', '_', str(stored.get('experiment_name') or 'model'))
     return settings
+
+
+def data_settings(checkpoint: Checkpoint) -> dict[str, str]:
+    """The run's data folder, and the options for reading it."""
+    data = _stored(checkpoint).get('data')
+    return {name: data[name] for name in _DATA_KEYS if isinstance(data, dict) and isinstance(data.get(name), str)}
 
 
 def score_threshold(checkpoint: Checkpoint) -> float:

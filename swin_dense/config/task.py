@@ -9,7 +9,6 @@ from torch import nn
 
 from swin_dense.data.spec import DatasetSpec, Kind
 from swin_dense.errors import UserError
-from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 
 _PACKAGES = {'mmdet': 'det', 'mmseg': 'seg'}
@@ -39,7 +38,7 @@ class Task(Protocol):
 
     def to_result(self, prediction: Any, class_names: Sequence[str]) -> Result: ...
 
-    def export_graph(self, model: nn.Module) -> Graph:
+    def export_graph(self, model: nn.Module) -> Any:
         """The model in a form that can be traced at a free size. Refuses a model that has none."""
 
 

@@ -1,6 +1,5 @@
-"""Comparing an exported detector's objects with those that mmdet's own prediction finds."""
+"""Comparing an exported detector's objects with those that the model finds in PyTorch."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,27 @@ _BOX_PIXELS, _SCORE_SHARE, _MASK_LEVELS = 0.1, 0.01, 3
 _TIPPED_SHARE = 0.05
 
 
-def compare_detections(network: Any, run: Run, images: np.ndarray) -> Iterator[str]:
+def compare_detections(run: Run, expected: Any) -> str:
     """A trained model sees nothing in noise. A threshold of 0 makes it report objects, and one of 1 leaves none."""
-    found = run(images=images, score_threshold=np.zeros(1, np.float32))
-    expected = _predict(network, images)
+    found = run(score_threshold=np.zeros(1, np.float32))
     matched = sum(_has_match(found, expected[index]) for index in range(len(expected)))
     total = max(len(expected), len(found['boxes']))
     if total - matched > max(_TIPPED_SHARE * total, total >= 10):
         raise Mismatch(f'only {matched} of {total} objects agree')
-    if any(map(len, run(images=images, score_threshold=np.ones(1, np.float32)).values())):
+    if any(map(len, run(score_threshold=np.ones(1, np.float32)).values())):
         raise Mismatch('objects are reported at a threshold that none reaches')
-    yield f'{matched} of {total} objects agree, and the run with no detections is empty'
+    return f'{matched} of {total} objects agree, and the run with no detections is empty'
 
 
-def _predict(network: Any, images: np.ndarray) -> Any:
-    """Every object, with the probabilities of its mask as a bitmap from 0 to 255."""
-    heads, size = network.roi_head, images.shape[1:3]
+def every_object(network: Any, head: Any, images: np.ndarray) -> Any:
+    """Every object, with the probabilities of its mask as a bitmap from 0 to 255. `head` has the last NMS."""
+    size = images.shape[1:3]
     sample = DetDataSample(metainfo={'img_shape': size, 'ori_shape': size, 'scale_factor': (1.0, 1.0)})
-    usual, heads.test_cfg = heads.test_cfg, ConfigDict(heads.test_cfg, score_thr=0, mask_thr_binary=-1)
+    usual, head.test_cfg = head.test_cfg, ConfigDict(head.test_cfg, score_thr=0, mask_thr_binary=-1)
     try:
         return network.test_step(as_batch(images) | {'data_samples': [sample]})[0].pred_instances
     finally:
-        heads.test_cfg = usual
+        head.test_cfg = usual
 
 
 def _has_match(found: dict[str, np.ndarray], wanted: Any) -> bool:

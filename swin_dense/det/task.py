@@ -13,7 +13,6 @@ from torch import nn
 from swin_dense.config.parts import Section, default_names, drop_teacher, fit_class_weights
 from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind
-from swin_dense.det.export import detector_graph
 from swin_dense.det.families import (
     BRANCHES,
     Trait,
@@ -25,7 +24,6 @@ from swin_dense.det.families import (
     traits,
 )
 from swin_dense.errors import UserError, logger
-from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.rle import encode_crop
 
@@ -119,7 +117,9 @@ def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     return Result(class_names=class_names, boxes=boxes, scores=scores, labels=labels, rles=rles)
 
 
-def export_graph(model: nn.Module) -> Graph:
+def export_graph(model: nn.Module) -> Any:
+    from swin_dense.det.export import detector_graph  # needs the export extra
+
     return detector_graph(model)
 
 

@@ -1,6 +1,6 @@
 """A PyTorch checkpoint as a function from images to results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from os import PathLike
@@ -82,7 +82,11 @@ def score_in_tiles(network: Any, config: Config, stage: str, class_names: Sequen
     config = deepcopy(config)
     config.test_dataloader = config[f'{stage}_dataloader']
     use_single_images(config)
-    model = Model(config, network, class_names)
+    setattr(network, f'{stage}_step', step_of(Model(config, network, class_names)))
+
+
+def step_of(model: Callable[[str], Result]) -> Callable[[dict[str, Any]], list]:
+    """A `test_step` that hands each image's file to a loaded model."""
 
     def step(batch: dict[str, Any]) -> list:
         for sample in batch['data_samples']:
@@ -95,7 +99,7 @@ def score_in_tiles(network: Any, config: Config, stage: str, class_names: Sequen
             sample.pred_instances = InstanceData(**{key: torch.from_numpy(x) for key, x in found.items()}, **masks)
         return batch['data_samples']
 
-    setattr(network, f'{stage}_step', step)
+    return step
 
 
 def load_checkpoint(

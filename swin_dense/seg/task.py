@@ -14,10 +14,8 @@ from swin_dense.config.tree import sections
 from swin_dense.data.spec import DatasetSpec, Kind, ignore_index
 from swin_dense.data.statistics import split_statistics
 from swin_dense.errors import UserError
-from swin_dense.inference.export.graph import Graph
 from swin_dense.inference.result import Result
 from swin_dense.inference.uncertainty import of_logits, sampling_step
-from swin_dense.seg.export import segmenter_graph
 
 # The keys and classes of parts whose classes are not the data's. STDC's detail head tells borders from the rest.
 _FIXED_CLASSES = ('backbone', 'train_cfg', 'STDCHead')
@@ -93,7 +91,9 @@ def to_result(prediction: Any, class_names: Sequence[str]) -> Result:
     return result
 
 
-def export_graph(model: nn.Module) -> Graph:
+def export_graph(model: nn.Module) -> Any:
+    from swin_dense.seg.export import segmenter_graph  # needs the export extra
+
     return segmenter_graph(model)
 
 

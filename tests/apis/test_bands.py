@@ -25,7 +25,7 @@ from swin_dense.config.tree import sections
 from swin_dense.data.discover import read_folder
 from swin_dense.data.images import read_image
 from swin_dense.errors import UserError
-from swin_dense.inference.export.runtime import Session
+from swin_dense.inference.export.sessions import open_session
 from tests.scenes import write_scenes
 
 SIZE = (64, 96)
@@ -156,4 +156,4 @@ def test_the_export_of_a_bgr_pipeline_takes_rgb(trained, tmp_path):
     network = swin_dense.load(trained['seg'] / 'best.pth', device='cpu').network
     bgr = network.data_preprocessor({'inputs': [torch.from_numpy(image).permute(2, 0, 1).flip(0)]})['inputs']
     expected = network.backbone(bgr)[0].detach()
-    assert np.allclose(Session(tmp_path / 'a.onnx')(images=image[None])['stage0'], expected, atol=1e-3)
+    assert np.allclose(open_session(tmp_path / 'a.onnx')(images=image[None])['stage0'], expected, atol=1e-3)

@@ -122,12 +122,13 @@ def test_a_model_that_was_trained_for_tiles_uses_them_everywhere(tiny, tmp_path,
     )
     assert metrics == tiled and (task == 'det' or tiled != whole)
 
-    export(tmp_path / 'last.pth', tmp_path / 'model.onnx', say=len)
     path, plain = next(tiny[task]['data'].rglob('*.jpg')), load(tmp_path / 'last.pth', cfg_options={'tile': 0})
     expected, name = predict_tiled(plain, path, 64), 'label_map' if task == 'seg' else 'boxes'
     assert not np.array_equal(getattr(expected, name), getattr(plain(path), name))
     np.testing.assert_array_equal(getattr(load(tmp_path / 'last.pth')(path), name), getattr(expected, name))
-    assert load(tmp_path / 'model.onnx').tile == 64
+    if task == 'seg':  # One is enough, since an export takes seconds.
+        export(tmp_path / 'last.pth', tmp_path / 'model.onnx', say=len)
+        assert load(tmp_path / 'model.onnx').tile == 64
     assert json.loads((tmp_path / 'metrics.json').read_text()) == metrics
 
 

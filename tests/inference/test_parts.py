@@ -9,22 +9,52 @@ import torch
 import torchvision
 from torch.nn import functional as F
 
+from swin_dense.data.bands import Reader
 from swin_dense.inference.export import decode
-from swin_dense.inference.export.description import Description, Resize
+from swin_dense.inference.export.description import Resize
 from swin_dense.inference.export.graph import Graph
-from swin_dense.inference.export.operators import AdaptivePool, RoiAlign, suppress
-from swin_dense.inference.export.runtime import Session
-from swin_dense.inference.export.write import probe_images, trace
+from swin_dense.inference.export.operators import pool_pyramid, suppress
+from swin_dense.inference.export.sessions import RUNTIMES, open_session
+from swin_dense.inference.export.write import probe_images, record
+
+BINS = [1, 2, 3, (6, 4)]
 
 
-def through_onnx(function, outputs, images, **inputs):
-    class Wrapper(torch.nn.Module):
-        def forward(self, *arguments):
-            return function(*arguments)
+class Operators(torch.nn.Module):
+    """All in one graph, since each recording takes seconds."""
 
-    graph = Graph(Wrapper(), {name: {0: 'count'} for name in outputs}, None, extra_inputs=inputs)
-    session = Session(trace(graph, Description(swin_dense_format=1, task='backbone')))
-    return session(images=images, **{name: tensor.numpy() for name, tensor in inputs.items()})
+    def forward(self, images, rois, levels, boxes, scores):
+        maps = images.float().permute(0, 3, 1, 2)
+        pooled = [pool_pyramid([maps, -maps, maps], rois, levels, [0.25, 0.2, 1.0], (7, 5), ratio) for ratio in (0, 2)]
+        return *pooled, suppress(boxes, scores, 0.3, 300), *(F.adaptive_avg_pool2d(maps, bins) for bins in BINS)
+
+
+@pytest.fixture(scope='module')
+def given():
+    generator = torch.Generator().manual_seed(1)
+    rois, levels = (
+        F.pad(random_boxes(200), (1, 0)),
+        torch.randint(2, (200,), generator=generator),
+    )  # None is on the third.
+    scores = torch.rand(3, 300, generator=generator)
+    return dict(rois=rois, levels=levels, boxes=random_boxes(3, 300), scores=torch.where(scores > 0.2, scores, -1))
+
+
+@pytest.fixture(scope='module')
+def content(given):
+    outputs = {name: {} for name in ['samples0', 'samples2', 'kept', *(f'bins{bins}' for bins in BINS)]}
+    return record(Graph(Operators(), outputs, None, None, False, given), Reader()).SerializeToString()
+
+
+@pytest.fixture(params=RUNTIMES)
+def run(request, content, given):
+    session, inputs = open_session(content, request.param), {name: x.numpy() for name, x in given.items()}
+
+    def call(height, width):
+        images = probe_images(1, height, width)
+        return torch.from_numpy(images).float().permute(0, 3, 1, 2), session(images=images, **inputs)
+
+    return call
 
 
 def random_boxes(*shape):
@@ -35,36 +65,25 @@ def random_boxes(*shape):
     return torch.cat([100 * corners, 100 * corners + sides], -1)
 
 
-@pytest.mark.parametrize('ratio', [0, 2])
-def test_roi_align(ratio):
-    images, boxes = probe_images(1, 25, 33), random_boxes(200)
-
-    def pool(images, boxes):
-        maps = images.float().permute(0, 3, 1, 2)
-        return RoiAlign.apply(maps, boxes, torch.zeros(len(boxes), dtype=torch.long), (7, 7), 0.25, ratio)
-
-    maps = torch.from_numpy(images).float().permute(0, 3, 1, 2)
-    expected = torchvision.ops.roi_align(maps, [boxes], 7, 0.25, ratio, aligned=True)
-    np.testing.assert_allclose(through_onnx(pool, ['bins'], images, boxes=boxes)['bins'], expected, atol=0.01)
+def test_roi_align(run, given):
+    maps, found = run(25, 33)
+    for ratio in (0, 2):
+        first, second = (torchvision.ops.roi_align(maps, given['rois'], (7, 5), x, ratio, True) for x in (0.25, 0.2))
+        expected = torch.where(given['levels'].view(-1, 1, 1, 1) == 0, first, -second)
+        np.testing.assert_allclose(found[f'samples{ratio}'], expected, atol=0.01)
 
 
-def test_nms_keeps_the_boxes_of_each_group_apart():
-    boxes, scores = random_boxes(3, 300), torch.rand(3, 300, generator=torch.Generator().manual_seed(1))
-
-    def select(images, boxes, scores):
-        return *suppress(boxes, scores, -1, 0.3, torch.tensor([0.2])), images + 1
-
-    found = through_onnx(select, ['groups', 'kept', 'unused'], probe_images(1, 4, 4), boxes=boxes, scores=scores)
-    for group in range(3):
-        kept = torchvision.ops.nms(boxes[group], scores[group], 0.3)
-        assert found['kept'][found['groups'] == group].tolist() == kept[scores[group, kept] > 0.2].tolist()
+def test_nms_keeps_the_boxes_of_each_group_apart(run, given):
+    for boxes, scores, found in zip(given['boxes'], given['scores'], run(4, 4)[1]['kept'], strict=True):
+        kept = torchvision.ops.nms(boxes, scores, 0.3)
+        assert torch.equal(torch.from_numpy(found), torch.full_like(scores, -1).index_copy(0, kept, scores[kept]))
 
 
-@pytest.mark.parametrize('bins', [1, 2, 3, 6])
-def test_adaptive_pooling(bins):
+def test_adaptive_pooling(run):
     for height in range(1, 20):
-        maps = torch.randn(2, 3, height, 23 - height, generator=torch.Generator().manual_seed(height))
-        torch.testing.assert_close(AdaptivePool(bins)(maps), F.adaptive_avg_pool2d(maps, bins))
+        maps, found = run(height, 23 - height)
+        for bins in BINS:
+            np.testing.assert_allclose(found[f'bins{bins}'], F.adaptive_avg_pool2d(maps, bins), rtol=1e-5)
 
 
 def test_resize_rule_is_mmcvs():

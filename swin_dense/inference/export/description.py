@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Literal
 
+import cv2
 import msgspec
+import numpy as np
 
+from swin_dense.compat.many_bands import resize
 from swin_dense.data.bands import Reader
 from swin_dense.errors import UserError
 
@@ -31,10 +34,25 @@ class Description(msgspec.Struct, kw_only=True):
     category_ids: list[int] | None = None
     resize: Resize | None = None
     tile: _Side | None = None  # larger images are predicted in tiles of this side
-    score_threshold: float | None = None
+    precision: Literal['fp32', 'int8'] = 'fp32'
+    score_threshold: float | None = None  # the config's, below which no object is given
+    best_threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # by F1 in validation
+    max_detections: Annotated[int, msgspec.Meta(ge=1)] | None = None
     mask_threshold: float | None = None
     align_corners: bool = False
+    # How the run read its data folder, and digests of the names of the images that it held out, for `test`.
+    data_options: dict[str, str] = {}
+    held_out: list[str] = []
     reader: Reader = msgspec.field(default_factory=lambda: Reader(force_rgb=True))  # as before there was this entry
+
+    def feed(self, image: np.ndarray) -> np.ndarray:
+        """An image from `reader.read`, as the graph takes it."""
+        size = self.resize.size(*image.shape[:2]) if self.resize else image.shape[:2]
+        return resize(self.reader.scale(image), size[::-1], interpolation=cv2.INTER_LINEAR)
+
+    def inputs(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        floor = {} if self.score_threshold is None else {'score_threshold': np.float32([self.score_threshold])}
+        return {'images': images} | floor
 
     def to_metadata(self) -> dict[str, str]:
         return {key: json.dumps(value) for key, value in msgspec.to_builtins(self).items()}
@@ -56,6 +74,6 @@ def explain_missing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in ('onnx', 'onnxruntime'):
+        if error.name not in ('onnx', 'onnx_ir', 'onnxscript', 'onnxruntime', 'openvino'):
             raise
         raise UserError(f"ONNX files need {error.name}. Install the extra: pip install 'swin_dense[export]'") from error

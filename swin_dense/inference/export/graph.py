@@ -1,7 +1,6 @@
 """What a task hands over for export, the parts that all graphs share, and the graph of a backbone alone."""
 
-from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from swin_dense.errors import UserError
+from swin_dense.inference.export.layers import recordable
 
-Run = Callable[..., dict[str, np.ndarray]]  # the exported graph, from inputs by name to outputs by name
+Run = Callable[..., dict[str, np.ndarray]]  # the exported graph on some images, from other inputs to its outputs
 Axes = dict[int, str]  # the names of a tensor's free axes
 
-# Rounding alone leaves the two runtimes about 1e-5 apart, as a share of the largest value.
+# Rounding alone leaves two runtimes about 1e-5 apart, as a share of the largest value.
 _TOLERANCE = 1e-3
 
 
@@ -24,7 +24,8 @@ class Graph:
 
     module: nn.Module
     outputs: dict[str, Axes]
-    compare: Callable[[Run, np.ndarray], Iterator[str]]  # says how a run agrees with PyTorch, or raises `Mismatch`
+    reference: Callable[[np.ndarray], Any]  # what the plain model makes of some images
+    compare: Callable[[Run, Any], str]  # says how a run agrees with that, or raises `Mismatch`
     batched: bool = True
     extra_inputs: dict[str, Tensor] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # fields of the file's `Description`
@@ -32,25 +33,25 @@ class Graph:
 
 
 class Mismatch(Exception):
-    """ONNX Runtime and PyTorch disagree."""
+    """A runtime and PyTorch disagree."""
 
 
-def refuse(part: str) -> NoReturn:
+def refuse(part: str, cause: Exception | None = None) -> NoReturn:
     raise UserError(
-        f'Cannot export a model with {part}. Export covers UperNet, Mask R-CNN, Cascade R-CNN and HTC++ as the '
-        "shipped configs build them. --backbone exports any model's backbone alone."
-    )
+        f"Cannot export a model with {part}. docs/export.md lists what can be. --backbone exports any model's "
+        'backbone alone.'
+    ) from cause
+
+
+def stock_class(module: object) -> type:
+    """Its class, or the one that it is a fast twin of."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith('swin_dense.'))
 
 
 def require(module: object, *kinds: type) -> None:
     """Refuse any other class than these and their fast twins: a subclass may predict in its own way."""
-    if next(kind for kind in type(module).__mro__ if not kind.__module__.startswith('swin_dense.')) not in kinds:
-        refuse(type(module).__name__)
-
-
-def sharing_copy(module: nn.Module) -> Any:
-    """A copy that shares the weights, in which layers can be replaced while the original stays the reference."""
-    return deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    if stock_class(module) not in kinds:
+        refuse(stock_class(module).__name__)
 
 
 class Normalise(nn.Module):
@@ -72,8 +73,8 @@ def as_batch(images: np.ndarray) -> dict[str, Any]:
     return {'inputs': list(torch.from_numpy(images).permute(0, 3, 1, 2))}
 
 
-def compare_maps(actual: Mapping[str, np.ndarray], expected: Mapping[str, Tensor]) -> str:
-    errors = []
+def compare_maps(run: Run, expected: Mapping[str, Tensor]) -> str:
+    actual, errors = run(), []
     for name, tensor in expected.items():
         if actual[name].shape != tensor.shape:
             raise Mismatch(f'{name} has the shape {actual[name].shape}, not {tuple(tensor.shape)}')
@@ -87,10 +88,9 @@ def backbone_graph(network: Any) -> Graph:
     normalise, stages = Normalise(network.data_preprocessor), network.backbone.out_indices
     outputs = {f'stage{index}': {0: 'batch', 2: f'height{index}', 3: f'width{index}'} for index in stages}
 
-    def compare(run: Run, images: np.ndarray) -> Iterator[str]:
+    def reference(images: np.ndarray) -> dict[str, Tensor]:
         # A detector's preprocessor pads, which a backbone has no need of.
         inputs = network.data_preprocessor(as_batch(images) | {'data_samples': None})['inputs']
-        features = network.backbone(inputs[..., : images.shape[1], : images.shape[2]])
-        yield compare_maps(run(images=images), dict(zip(outputs, features, strict=True)))
+        return dict(zip(outputs, network.backbone(inputs[..., : images.shape[1], : images.shape[2]]), strict=True))
 
-    return Graph(nn.Sequential(normalise, network.backbone), outputs, compare)
+    return Graph(nn.Sequential(normalise, recordable(network.backbone)), outputs, reference, compare_maps)
