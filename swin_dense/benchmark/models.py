@@ -1,46 +1,28 @@
-"""Whole models beside stock mmdet and mmseg: inference, a training step, data loading and memory."""
+"""Whole models beside stock mmdet and mmseg: a training step, data loading and memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from mmengine.dataset import Compose, pseudo_collate
+from mmengine.dataset import pseudo_collate
 from mmengine.optim import build_optim_wrapper
 from PIL import Image
 
-from swin_dense.apis.build import build_dataset, building
+from swin_dense.apis.build import build_dataset
 from swin_dense.apis.load import load
-from swin_dense.benchmark.sides import SIDES, build_side, data_config, same_results, stock_optimiser, weights_file
+from swin_dense.benchmark.sides import SIDES, build_side, data_config, stock_optimiser, weights_file
 from swin_dense.benchmark.stock import stock_config
 from swin_dense.benchmark.timing import OURS, Settings, Work, time_in_turn
 from swin_dense.config.data import read_data
-from swin_dense.config.task import task_of
-from swin_dense.config.tree import as_plain
 from swin_dense.data.images import read_image
 from swin_dense.engine.dataset import seed_everything
-from swin_dense.engine.devices import autocast
 from swin_dense.engine.loading import Samples
 from swin_dense.engine.loop import is_large_batch
 from swin_dense.engine.param_groups import optimiser_settings
-from swin_dense.inference.result import Result
 
 _LOADED_IMAGES = 40  # in each round
-
-
-def inference(settings: Settings) -> Iterator[dict]:
-    sizes: Sequence[tuple[int, int] | None] = settings.sizes or (None,)
-    for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k', 'htcpp_swin_b_coco']:
-        for size in sizes:
-            work = {
-                side: partial(_inference, side, name, size, weights_file(name, settings), settings) for side in SIDES
-            }
-            if settings.onnx:
-                work['onnxruntime'] = partial(_onnx_inference, name, _exported(name, size, settings), settings)
-            fitted = f', fitted into {size[0]}x{size[1]}' if size else ''
-            yield time_in_turn(f'{name}: from file to result{fitted}', work, settings.rounds, same_results)
 
 
 def training(settings: Settings) -> Iterator[dict]:
@@ -67,56 +49,6 @@ def memory(settings: Settings) -> Iterator[dict]:
     for name in settings.models or ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']:
         work = {OURS: partial(_large_image, name, photograph, weights_file(name, settings), settings)}
         yield time_in_turn(f'{name}: load, predict and draw at {height}x{width}', work, 1, warm_up=False)
-
-
-def _fitted_into(size: tuple[int, int] | None) -> dict[str, Any]:
-    return {'test_dataloader.dataset.pipeline.1.scale': size[::-1]} if size else {}
-
-
-def _inference(side: str, name: str, size: tuple[int, int] | None, weights: Path, settings: Settings) -> Work:
-    config = data_config(name, settings)
-    options = _fitted_into(size)
-    config.merge_from_dict(options)
-    task, samples, batch = task_of(config), read_data(config, ('val',)).splits['val'], settings.batch or 1
-    predict: Callable[[list[str]], list]
-    if side == OURS and batch == 1:
-        predict = load(weights, name, settings.device, options)
-    else:
-        config, model = build_side(side, config, weights, settings.device)
-        with building(config, 'test pipeline'):
-            pipeline = Compose(as_plain(config.test_dataloader.dataset.pipeline))
-
-        @torch.no_grad()
-        def predict(paths: list[str]) -> list:
-            outputs = model.eval().test_step(pseudo_collate([pipeline({'img_path': path}) for path in paths]))
-            return [task.to_result(output, []) for output in outputs] if side == OURS else outputs
-
-    def run(paths: list[str]) -> list:
-        with autocast(torch.device(settings.device), settings.precision):
-            return predict(paths)
-
-    def digest(outputs: list) -> Result:
-        return outputs[0] if side == OURS else task.to_result(outputs[0], task.default_classes(config))
-
-    # A batch repeats one image, because mmseg tests only images of one size together.
-    return Work(run, lambda number: [str(samples[number % len(samples)].path)] * batch, digest)
-
-
-def _exported(name: str, size: tuple[int, int] | None, settings: Settings) -> Path:
-    """Exported here, so that the contender's peak memory is that of running the file."""
-    from swin_dense.apis.export import export  # needs the export extra
-
-    path = settings.scratch / 'model.onnx'
-    export(weights_file(name, settings), path, name, _fitted_into(size), say=lambda line: None)
-    return path
-
-
-def _onnx_inference(name: str, path: Path, settings: Settings) -> Work:
-    from swin_dense.inference.export.runtime import OnnxModel
-
-    samples = read_data(data_config(name, settings), ('val',)).splits['val']
-    model = OnnxModel(path, settings.device, torch.get_num_threads())
-    return Work(model, lambda number: samples[number % len(samples)].path, lambda result: result)
 
 
 def _training(side: str, name: str, weights: Path, settings: Settings) -> Work:

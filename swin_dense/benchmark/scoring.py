@@ -20,12 +20,13 @@ _STATISTICS = [f'{kind}_mAP{part}' for kind in ('bbox', 'segm') for part in ('',
 
 
 def evaluation(settings: Settings) -> Iterator[dict]:
-    work = {OURS: partial(_ours, settings.images), 'stock': partial(_stock, settings.images, settings.scratch)}
+    images = settings.images or 5000
+    work = {OURS: partial(_ours, images), 'stock': partial(_stock, images, settings.scratch)}
 
     def agreement(ours: list, stock: list) -> str:
         return f'largest difference {np.abs(np.subtract(ours, stock)).max():.0e}'
 
-    title = f'Box and mask AP, {settings.images} images of {_DETECTIONS} detections'
+    title = f'Box and mask AP, {images} images of {_DETECTIONS} detections'
     yield time_in_turn(title, work, 1, agreement, warm_up=False)
 
 

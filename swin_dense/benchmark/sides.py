@@ -1,14 +1,16 @@
 """Our side and the stock side of a benchmark of whole models: building them, and comparing their results."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.dataset import Compose, pseudo_collate
 from pycocotools import mask as coco_mask
 
-from swin_dense.apis.build import build_model
+from swin_dense.apis.build import build_model, building
 from swin_dense.benchmark.stock import save_random_weights, stock_config
 from swin_dense.benchmark.timing import OURS, Settings
 from swin_dense.config.data import PARTS, use_folder
@@ -45,6 +47,13 @@ def build_side(side: str, config: Config, weights: Path, device: str) -> tuple[C
     else:
         model.load_state_dict(torch.load(weights, weights_only=True))
     return config, model.to(device)
+
+
+def batch_reader(config: Config) -> Callable[[list[str]], dict]:
+    """From image files to what `test_step` takes."""
+    with building(config, 'test pipeline'):
+        pipeline = Compose(as_plain(config.test_dataloader.dataset.pipeline))
+    return lambda paths: pseudo_collate([pipeline({'img_path': path}) for path in paths])
 
 
 def stock_optimiser(config: Config, precision: str) -> dict[str, Any]:

@@ -34,8 +34,8 @@ class Settings:
     models: list[str]
     coco: Path
     ade: Path
-    images: int
-    onnx: bool = False
+    images: int | None
+    also: tuple[str, ...] = ()
     arch: str = 'tiny'
     window: int = 7
     vary: bool = False

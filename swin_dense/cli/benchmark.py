@@ -21,7 +21,8 @@ from swin_dense.files import claim_output, write_output
 _SUITES = {
     'backbone': 'backbones',
     'scaling': 'backbones',
-    'inference': 'models',
+    'inference': 'inference',
+    'predict': 'inference',
     'training': 'models',
     'loading': 'models',
     'memory': 'models',
@@ -32,6 +33,16 @@ _SUITES = {
 }
 # A CPU would take hours over these, and `inference` and `training` tell it as much.
 _FOR_GPUS = ('batches', 'throughput')
+# Further contenders of `inference`, with the values of --precision that each goes with.
+_ALSO = {
+    'stock-openvino': ('fp32', 'bf16'),
+    'stock-onnxruntime': ('fp32',),
+    'stock-compile': ('fp32', 'bf16', 'fp16'),
+    'ours-openvino': ('fp32', 'bf16'),
+    'ours-onnxruntime': ('fp32',),
+    'ours-int8': ('fp32', 'bf16', 'fp16'),
+    'ours-fp32': ('bf16', 'fp16'),
+}
 # The options that only `accuracy` takes, and those that it shares with the other suites.
 _FOR_ACCURACY, _FOR_ALL = {'data', 'minutes', 'seeds', 'only'}, {'suites', 'device', 'json'}
 
@@ -41,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'suites',
         metavar='SUITE',
         nargs='*',
-        help=f'any of {", ".join(_SUITES)} (default: all that suit the device); or accuracy',
+        help=f'any of {", ".join(_SUITES)} (default: all but predict that suit the device); or accuracy',
     )
     parser.add_argument('--device', metavar='D', help='default: a GPU if there is one')
     parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], default='fp32', help='on both sides')
@@ -50,10 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--batch', type=positive, metavar='N', help='default: 1, and 2 for a training step')
     parser.add_argument('--rounds', type=positive, default=5, metavar='N', help='timed turns of each side (default: 5)')
     parser.add_argument('--steps', type=positive, default=40, metavar='N', help='for throughput (default: 40)')
-    parser.add_argument('--images', type=positive, default=5000, metavar='N', help='for evaluation (default: 5000)')
+    parser.add_argument('--images', type=positive, metavar='N', help='default: 5000 for evaluation, 200 for predict')
     parser.add_argument('--coco', type=Path, metavar='DIR', help='images with objects (default: generated ones)')
     parser.add_argument('--ade', type=Path, metavar='DIR', help='images with label maps (default: generated ones)')
-    parser.add_argument('--onnx', action='store_true', help='add ONNX Runtime to the inference suite')
+    parser.add_argument(
+        '--also', nargs='+', choices=_ALSO, default=[], metavar='NAME', help=f'for inference: any of {", ".join(_ALSO)}'
+    )
+    parser.add_argument('--onnx', action='store_true', help='short for --also ours-onnxruntime')
     parser.add_argument('--arch', choices=list('tsbl'), default='t', help="the backbone's size (default: t)")
     parser.add_argument('--window', type=positive, default=7, metavar='N', help="the backbone's window (default: 7)")
     parser.add_argument('--vary', action='store_true', help='give the backbone several image sizes in a row')
@@ -112,8 +126,17 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError(f'--{name} is for the suite accuracy alone: benchmark accuracy --data DIR ...')
     for name in args.models:
         find_config(name)
-    if args.onnx and ((args.batch or 1) > 1 or args.precision != 'fp32'):
-        raise UserError('--onnx times one image at a time in fp32. Leave out --batch and --precision.')
+    for name in _also(args):
+        if args.suites and 'inference' not in args.suites:
+            raise UserError(f'{name} is a contender of the suite inference. Name that suite too.')
+        if args.precision not in _ALSO[name]:
+            raise UserError(f'{name} goes with --precision {" or ".join(_ALSO[name])}, not {args.precision}.')
+        if (args.batch or 1) > 1 and name not in ('stock-compile', 'ours-fp32'):
+            raise UserError(f'{name} is timed one image at a time. Leave out --batch.')
+
+
+def _also(args: argparse.Namespace) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*args.also, *['ours-onnxruntime'] * args.onnx]))
 
 
 def _time(args: argparse.Namespace, device: Any) -> list[dict]:
@@ -134,8 +157,10 @@ def _time(args: argparse.Namespace, device: Any) -> list[dict]:
         data = (args.coco or scratch / 'coco', args.ade or scratch / 'ade')
         options = (args.precision, args.rounds, args.batch, args.sizes, args.models)
         backbone = (args.arch, args.window, args.vary, args.compile, args.backward)
-        settings = Settings(scratch, str(device), *options, *data, args.images, args.onnx, *backbone, args.steps)
-        for suite in args.suites or [name for name in _SUITES if on_gpu or name not in _FOR_GPUS]:
+        settings = Settings(scratch, str(device), *options, *data, args.images, _also(args), *backbone, args.steps)
+        for suite in args.suites or [
+            name for name in _SUITES if name != 'predict' and (on_gpu or name not in _FOR_GPUS)
+        ]:
             measure = getattr(import_module(f'swin_dense.benchmark.{_SUITES[suite]}'), suite)
             results += [{'suite': suite} | result for result in measure(settings)]
     return results
