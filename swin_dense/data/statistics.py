@@ -11,6 +11,7 @@ from swin_dense.data.spec import DatasetSpec, Sample
 
 _PERCENTILES = {'min': 0, 'p10': 10, 'median': 50, 'p90': 90, 'max': 100}
 _MASKS_MEASURED = 24
+_FEWEST_OBJECTS = 10  # of a class whose size is planned for
 _COCO_BANDS = (32**2, 96**2)
 
 
@@ -86,12 +87,12 @@ def _imbalance(counts: Counter[int]) -> float | None:
 def finest_detail(spec: DatasetSpec) -> float:
     """The size of the finest thing to learn, as a share of its image's long side.
 
-    For objects it is the side that nine in ten exceed. For label maps it is the mean width of the thinnest class.
+    For objects it is the side that nine in ten exceed, or the smallest class's median. For label maps it is the mean
+    width of the thinnest class.
     """
     samples = spec.splits['train']
     if spec.task != 'semantic':
-        shares = _object_statistics(samples, spec.classes)['object_sizes']['share_of_long_side']
-        return max(shares['p10'], 1e-4) if shares else 1.0
+        return _finest_objects(samples)
     assert spec.label_mapping
     count = len(spec.classes)
     areas, edges = np.zeros((2, count + 1))
@@ -104,3 +105,18 @@ def finest_detail(spec: DatasetSpec) -> float:
     # A band of width w has twice as much edge as its area over w. A few stray pixels are no class to plan for.
     widths = (2 * areas / np.maximum(edges, 1e-9))[:count][areas[:count] > 1e-4 * areas.sum()]
     return float(widths.min(initial=1))
+
+
+def _finest_objects(samples: Sequence[Sample]) -> float:
+    rows = (
+        (*item.box, item.label, max(sample.width, sample.height))
+        for sample in samples
+        for item in sample.instances
+        if not item.crowd
+    )
+    x1, y1, x2, y2, labels, long_sides = np.fromiter(chain.from_iterable(rows), float).reshape(-1, 6).T
+    if not len(labels):
+        return 1.0
+    shares, (classes, counts) = np.sqrt((x2 - x1) * (y2 - y1)) / long_sides, np.unique(labels, return_counts=True)
+    medians = [np.median(shares[labels == label]) for label in classes[counts >= _FEWEST_OBJECTS]]
+    return float(max(min([np.percentile(shares, 10), *medians]), 1e-4))

@@ -4,6 +4,7 @@ mmdet's heads draw hundreds of random anchors and RoIs, most of them plain backg
 These take the few that there is most to learn from, and teach each how well its box fits.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -131,15 +132,8 @@ class LeanCascadeRoIHead(CascadeRoIHead):
         jittered = proposals[:0]
         if len(image):
             chances = (image.labels[:, None] == image.labels).sum(1) ** -0.75
-            boxes = image.bboxes[
-                torch.multinomial(chances, round(_JITTERED_SHARE * self.settings.rois), replacement=True)
-            ]
-            (centres, sides), (moves, growths) = (
-                x.split(2, 1) for x in (bbox_xyxy_to_cxcywh(boxes), torch.randn_like(boxes))
-            )
-            jittered = bbox_cxcywh_to_xyxy(
-                torch.cat([centres + _JITTER[0] * moves * sides, sides * (_JITTER[1] * growths).exp()], 1)
-            )
+            objects = torch.multinomial(chances, math.ceil(_JITTERED_SHARE * self.settings.rois), replacement=True)
+            jittered = _jittered(image.bboxes[objects])
         ranks = torch.arange(1, len(proposals) + 1, device=proposals.device)
         order = (ranks * torch.rand(len(ranks), device=ranks.device)).argsort()
         return torch.cat([jittered, proposals[order[: self.settings.rois - len(jittered)]].float()])
@@ -180,6 +174,12 @@ class LeanCascadeRoIHead(CascadeRoIHead):
 
     def _mask_forward(self, stage: int, x: Sequence[Tensor], rois: Tensor) -> dict[str, Tensor]:
         return super()._mask_forward(stage % len(self.mask_head), x, rois)
+
+
+def _jittered(boxes: Tensor) -> Tensor:
+    (centres, sides), (moves, growths) = bbox_xyxy_to_cxcywh(boxes).chunk(2, 1), torch.randn_like(boxes).chunk(2, 1)
+    moved = [centres + _JITTER[0] * moves * sides, sides * (_JITTER[1] * growths).exp()]
+    return bbox_cxcywh_to_xyxy(torch.cat(moved, 1))
 
 
 def _match(boxes: Tensor, image: InstanceData) -> tuple[Tensor, Tensor, Tensor, Tensor]:

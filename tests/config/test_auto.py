@@ -51,6 +51,13 @@ def test_objects_never_vanish_and_the_input_stays_affordable(photo, seed, free):
     assert {'Model', 'Size', 'Batch', 'Length'} <= reasons.keys()
 
 
+def test_a_rare_class_of_small_objects_is_not_shrunk_away(photo):
+    spec = objects(photo, 1200, 900, 300, count=20)
+    large = choose_recipe(spec, Hardware())[0].scale[1]
+    spec.splits['train'][0].instances.append(Instance(1, (0, 0, 24, 24), 24**2))  # The images share this list.
+    assert (large, choose_recipe(spec, Hardware())[0].scale[1]) == (256, 600)
+
+
 def test_only_photographs_freeze_the_first_stages(photo, tmp_path):
     Image.fromarray(np.arange(6000, dtype=np.uint16).reshape(60, 100)).save(deep := tmp_path / 'deep.png')
     assert [choose_recipe(objects(path, 100, 60, 20), Hardware())[0].frozen_stages for path in (photo, deep)] == [2, -1]
