@@ -70,7 +70,7 @@ def _time_step(config: Config, job: Job, budget: float) -> float:
 @contextmanager
 def _proposing_as_if_trained(model: Any) -> Iterator[None]:
     """A mask head works on the proposals that fit an object. An untrained model has few, so its steps are quicker."""
-    head = getattr(model, 'rpn_head', None)
+    head: Any = getattr(model, 'rpn_head', None)
     if not hasattr(head, 'rpn_cls'):
         yield
         return

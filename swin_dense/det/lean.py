@@ -58,9 +58,14 @@ class LeanRPNHead(RPNHead):
         self.settings = AnchorSettings(**train_cfg or {})
 
     def loss_by_feat(
-        self, cls_scores: list[Tensor], bbox_preds: list[Tensor], images: list[InstanceData], *_: Any, **__: Any
-    ) -> dict[str, Tensor]:
-        sizes = [level.shape[2:] for level in cls_scores]
+        self,
+        cls_scores: list[Tensor],
+        bbox_preds: list[Tensor],
+        batch_gt_instances: list[InstanceData],
+        batch_img_metas: list[dict],
+        batch_gt_instances_ignore: Any = None,
+    ) -> dict:
+        images, sizes = batch_gt_instances, [level.shape[2:] for level in cls_scores]
         anchors = torch.cat(self.prior_generator.grid_priors(sizes, device=cls_scores[0].device))
         logits, deltas = _by_anchor(cls_scores, 1)[..., 0], _by_anchor(bbox_preds, 4)
         matches = [nearest_anchors(anchors, image.bboxes, self.settings.positives) for image in images]
@@ -114,17 +119,17 @@ class LeanCascadeRoIHead(CascadeRoIHead):
 
     def loss(self, x: Sequence[Tensor], rpn_results_list: list[InstanceData], batch_data_samples: list) -> dict:
         images = [sample.gt_instances for sample in batch_data_samples]
-        drawn = [self._draw(found.bboxes, image) for found, image in zip(rpn_results_list, images, strict=True)]
-        boxes, losses = list(map(_clipped, drawn, batch_data_samples)), {}
+        drawn = [self._choose_rois(found.bboxes, image) for found, image in zip(rpn_results_list, images, strict=True)]
+        boxes, losses = list(map(_clipped, drawn, batch_data_samples)), dict[str, Tensor]()
         for stage in range(self.num_stages):
-            terms, refined = self._box_losses(stage, x, boxes, images)
+            terms, refined = self._stage_losses(stage, x, boxes, images)
             losses |= {f's{stage}.{name}': self.stage_loss_weights[stage] * value for name, value in terms.items()}
             boxes = list(map(_clipped, refined.split(list(map(len, boxes))), batch_data_samples))
         for stage in range(len(self.mask_head) if self.with_mask else 0):
             losses[f's{stage}.loss_mask'] = self.stage_loss_weights[stage] * self._mask_loss(stage, x, boxes, images)
         return losses
 
-    def _draw(self, proposals: Tensor, image: InstanceData) -> Tensor:
+    def _choose_rois(self, proposals: Tensor, image: InstanceData) -> Tensor:
         """Labelled boxes that are moved a little, and proposals with a chance that falls with their rank.
 
         The former give the heads something to learn from the first step on, and favour the image's rarer classes.
@@ -138,7 +143,7 @@ class LeanCascadeRoIHead(CascadeRoIHead):
         order = (ranks * torch.rand(len(ranks), device=ranks.device)).argsort()
         return torch.cat([jittered, proposals[order[: self.settings.rois - len(jittered)]].float()])
 
-    def _box_losses(
+    def _stage_losses(
         self, stage: int, x: Sequence[Tensor], boxes: list[Tensor], images: list[InstanceData]
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The losses and the refined boxes. Whether there is an object, and which class it has, are taught apart."""
