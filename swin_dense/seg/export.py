@@ -78,4 +78,4 @@ class _FusedUPerHead(nn.Module):
             resized = F.interpolate(top_down, maps.shape[2:], mode='bilinear', align_corners=head.align_corners)
             levels.insert(0, smooth(top_down := lateral(maps) + resized))
         finest = F.conv2d(levels[0], self.weight, self.bias, padding=1)
-        return head.conv_seg(self.finish(add_coarse_levels(finest, levels[1:], list(self.taps), head.align_corners)))
+        return head.cls_seg(self.finish(add_coarse_levels(finest, levels[1:], list(self.taps), head.align_corners)))

@@ -39,6 +39,8 @@ def checkpoint(tmp_path_factory):
         config = reduced_config(name, len(CLASSES))
         config.test_dataloader.dataset.pipeline[1].scale = (200, 120)
         config.model.backbone.depths = (2, 1, 1, 2) if name == UPERNET else (1,) * 4  # Each block takes time to record.
+        if name == UPERNET:
+            config.model.decode_head.type = 'FineUPerHead'  # which adds a step to all of UperNet's
         if name == BOXES:
             task_of(config).fit_weights(config, {})
             config.model.test_cfg.rpn.min_bbox_size = 40
