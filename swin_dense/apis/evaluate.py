@@ -68,7 +68,7 @@ def evaluate(
         raise UserError('Name the checkpoint to score, such as best.pth. A config goes before it, and may be left out.')
     if tile and tile < MIN_TILE:
         raise UserError(f'Give --tile at least {MIN_TILE} pixels, or 0 for whole images, not {tile}.')
-    exported = None
+    exported = weights = None
     with logging_to():
         if is_exported(checkpoint, runtime):
             exported = ExportedNetwork(checkpoint, device, precision, runtime, config, tta=tta, cfg_options=cfg_options)

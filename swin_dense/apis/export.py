@@ -94,6 +94,7 @@ def _graph_of(model: Model, weights: Checkpoint | None) -> tuple[Graph, Descript
     if weights is None:
         return backbone_graph(model.network), Description(task='backbone', **reading)
     graph = task_of(model.config).export_graph(model.network)
+    data_options: Any = {name: value for name, value in data_settings(weights).items() if name != 'root'}
     return graph, Description(
         task=model.task,
         class_names=list(model.class_names),
@@ -101,7 +102,7 @@ def _graph_of(model: Model, weights: Checkpoint | None) -> tuple[Graph, Descript
         resize=_resize_rule(model.config),
         tile=model.tile or None,
         best_threshold=score_threshold(weights) if 'score_threshold' in weights.meta else None,
-        data_options={name: value for name, value in data_settings(weights).items() if name != 'root'},
+        data_options=data_options,
         held_out=[path_digest(str(name)) for name in weights.meta.get('held_out') or ()],
         **reading,
         **graph.settings,

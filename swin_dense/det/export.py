@@ -50,7 +50,7 @@ def _inference_function(network: Any) -> tuple[Callable[..., Detections], Any]:
         if obstacle := dense_obstacle(network.bbox_head):
             refuse(obstacle)
         return detect_densely, network.bbox_head
-    if not isinstance(network, TwoStages):
+    if not issubclass(type(network), TwoStages):
         refuse(kind.__name__)
     if not network.fits_inference_function():
         heads = ' and '.join(stock_class(head).__name__ for head in (network.rpn_head, network.roi_head))

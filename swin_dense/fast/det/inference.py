@@ -36,7 +36,8 @@ def detect(
     `floor` takes the place of the config's `score_thr`.
     """
     levels, rpn, heads = model.extract_feat(images), model.rpn_head, model.roi_head
-    proposals = propose(rpn, *rpn(levels), limits, rpn.test_cfg, may_wait)
+    objectness, deltas = rpn(levels)
+    proposals = propose(rpn, objectness, deltas, limits, rpn.test_cfg, may_wait)
     context, test, real = context_of(heads, levels), heads.test_cfg, proposals.scores >= 0
 
     classify = partial(_classify, heads, levels, context)

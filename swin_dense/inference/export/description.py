@@ -41,7 +41,7 @@ class Description(msgspec.Struct, kw_only=True):
     mask_threshold: float | None = None
     align_corners: bool = False
     # How the run read its data folder, and digests of the names of the images that it held out, for `test`.
-    data_options: dict[str, str] = {}
+    data_options: dict[Literal['task', 'train_split', 'val_split', 'mask_zero', 'mask_255'], str] = {}
     held_out: list[str] = []
     reader: Reader = msgspec.field(default_factory=lambda: Reader(force_rgb=True))  # as before there was this entry
 
@@ -51,7 +51,9 @@ class Description(msgspec.Struct, kw_only=True):
         return resize(self.reader.scale(image), size[::-1], interpolation=cv2.INTER_LINEAR)
 
     def inputs(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        floor = {} if self.score_threshold is None else {'score_threshold': np.float32([self.score_threshold])}
+        floor = (
+            {} if self.score_threshold is None else {'score_threshold': np.array([self.score_threshold], np.float32)}
+        )
         return {'images': images} | floor
 
     def to_metadata(self) -> dict[str, str]:

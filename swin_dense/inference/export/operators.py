@@ -15,10 +15,10 @@ from swin_dense.inference.export.description import explain_missing_extra
 from swin_dense.ops.windows import MASKED
 
 with explain_missing_extra():
-    from onnxscript import FLOAT, INT64
-    from onnxscript import opset18 as op
+    from onnxscript import FLOAT, INT64, opset18
 
 OPSET = 18
+op: Any = opset18  # Its annotations leave out the Python constants that it takes.
 TRANSLATIONS: dict[Any, Callable] = {}
 _END = 2**31 - 1  # of a slice
 
@@ -35,6 +35,11 @@ def operator(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable],
         return recorded
 
     return define
+
+
+def _shape(values: Any) -> Any:
+    """As it was recorded, with whole numbers for the sizes that are fixed."""
+    return values.shape
 
 
 def _side(values: Any, axis: int) -> Any:
@@ -94,7 +99,7 @@ def window_attention(
 
     One gather pads, shifts and partitions, and another undoes all three.
     """
-    heads, channels = position_bias.shape[1], grid.shape[3]
+    heads, channels = _shape(position_bias)[1], _shape(grid)[3]
     order, inverse, mask = _window_order(grid, window, shift)
     windows = op.Gather(op.Pad(op.Reshape(grid, [-1, channels]), [0, 0, 1, 0]), order)
     query, key, value = (
@@ -118,7 +123,7 @@ def _halved(grid: Tensor) -> Tensor:
 def join_neighbours(grid: FLOAT) -> FLOAT:
     odd = op.Mod(op.Shape(grid, start=1, end=3), 2)
     even = op.Pad(grid, _sizes(0, 0, 0, 0, 0, odd, 0))
-    channels, halves = grid.shape[3], op.Div(op.Shape(even, start=1, end=3), 2)
+    channels, halves = _shape(grid)[3], op.Div(op.Shape(even, start=1, end=3), 2)
     squares = op.Reshape(even, _sizes(-1, 2, op.Gather(halves, 1), 2, channels))
     return op.Reshape(op.Transpose(squares, perm=[0, 2, 3, 1, 4]), _sizes(-1, halves, 4 * channels))
 
@@ -141,7 +146,7 @@ def add_coarse_levels(finest: FLOAT, levels: Sequence[FLOAT], taps: Sequence[FLO
 
     Each level has three `taps`, one for each row of its kernel: (channels, 3 columns x outputs).
     """
-    outputs, widened, rows = finest.shape[1], [], []
+    outputs, widened, rows = _shape(finest)[1], [], []
     for index, level in enumerate(levels):
         rows += _tap_matrices(_side(level, 2), _side(finest, 2), align_corners)
         columns = _tap_matrices(_side(level, 3), _side(finest, 3), align_corners)
@@ -162,12 +167,12 @@ def _bin_averages(bins: int, length: Any) -> Any:
 
 def _adaptive_pool(maps: FLOAT, bins: Sequence[int]) -> FLOAT:
     """At a free size two matrix products, because ONNX pools with kernels of a fixed size only."""
-    if all(isinstance(side, int) and side % count == 0 for side, count in zip(maps.shape[2:], bins, strict=True)):
-        kernel = [side // count for side, count in zip(maps.shape[2:], bins, strict=True)]
+    if all(isinstance(side, int) and side % count == 0 for side, count in zip(_shape(maps)[2:], bins, strict=True)):
+        kernel = [side // count for side, count in zip(_shape(maps)[2:], bins, strict=True)]
         return op.AveragePool(maps, kernel_shape=kernel, strides=kernel)
     rows, columns = (_bin_averages(bins[axis], _side(maps, 2 + axis)) for axis in (0, 1))
     planes = op.Reshape(op.Transpose(maps, perm=[0, 2, 3, 1]), [0, 0, -1])
-    pooled = op.MatMul(columns, op.Reshape(op.MatMul(rows, planes), [0, bins[0], -1, maps.shape[1]]))
+    pooled = op.MatMul(columns, op.Reshape(op.MatMul(rows, planes), [0, bins[0], -1, _shape(maps)[1]]))
     return op.Transpose(pooled, perm=[0, 3, 1, 2])
 
 
