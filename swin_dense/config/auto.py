@@ -37,7 +37,7 @@ _BUDGETS = {
 }
 _STEP_PIXELS = 400**2  # on a CPU
 # The pixels that the finest detail should span: an object's side, or the width of a thin class. A token spans four.
-_ENOUGH = {'objects': 16, 'semantic': 4}
+_ENOUGH = {'objects': 16, 'semantic': 6}
 _ENLARGED = {'objects': 1, 'semantic': 4 / 3}  # if need be, whatever the budget: crops cost the same at any scale
 _BYTES_PER_PIXEL = {'objects': 5000, 'semantic': 12000}  # generous estimates of a training step's memory
 _PASSES = 20  # over the training pixels
