@@ -1,4 +1,4 @@
-"""The README's first screen and docs/recipes.md, run as they are written but for a shallow backbone and two steps."""
+"""The README's first screen and docs/recipes.md, run as written but for a shallow backbone, small images and two steps."""
 
 import contextlib
 import io
@@ -47,6 +47,7 @@ def quickly(folder):
         stock = {'model.backbone.init_cfg': None, 'model.backbone.depths': [1] * 4}
         changes = stock if 'mmdet::' in str(config) else {'model.backbone.pretrained': None}
         changes |= {f'{stage}_dataloader.num_workers': 0 for stage in ('train', 'val')} | dict(cfg_options or {})
+        options |= dict(image_size=96) if options.get('image_size') else {}
         return whole(config, *arguments, cfg_options=changes, **options | dict(minutes=None, epochs=None, iters=2))
 
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
