@@ -14,11 +14,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-GPU_BENCHMARK := SWIN_DENSE_KERNELS=1 $(BIN)/python tools/benchmark.py --device cuda --precision bf16
+GPU_BENCHMARK := $(BIN)/python tools/benchmark.py --device cuda --precision bf16
 BACKBONE := backbone --batch 2 --sizes 800x1344 --vary --backward --rounds 3
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	$(BIN)/python -m swin_dense doctor
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/gpu
 	$(GPU_BENCHMARK) $(BACKBONE) --arch l --window 12
 	$(GPU_BENCHMARK) $(BACKBONE) --arch t

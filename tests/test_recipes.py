@@ -1,4 +1,4 @@
-"""The README's first screen and docs/recipes.md, run as written but for a shallow backbone, small images and two steps."""
+"""The README's first screen and docs/recipes.md, run with a shallow backbone, small images and two steps."""
 
 import contextlib
 import io

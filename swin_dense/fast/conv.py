@@ -44,8 +44,6 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None = None, relu: boo
         maps = winograd(maps.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
         return maps.relu_() if relu else maps
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
-    if relu and maps.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled and len(maps):
-        return torch.cudnn_convolution_relu(maps, weight, bias, (1, 1), padding, (1, 1), 1)
     maps = F.conv2d(maps, weight, bias, padding=padding)
     return maps.relu_() if relu else maps
 

@@ -73,6 +73,7 @@ def test_a_detector_starts_again_when_nms_gives_up(monkeypatch):
 @pytest.mark.parametrize('seed', range(4))
 def test_masks_of_several_images_equal_pasted_ones(monkeypatch, seed):
     monkeypatch.setattr(masks, '_MOST_VALUES', 9 * 28 * 90)
+    monkeypatch.setattr(masks, '_FEWEST_EDGES', 2**20 * (seed // 2))
     odd = [[-9.0, -9, 190, 190], [5.5, 5, 5.5, 9], [3, 7.2, 30, 7.2], [200, 0, 220, 9], [0, 200, 9, 220], [0, 0, 0, 0]]
     boxes = torch.cat([random_boxes(30, 80, seed), torch.tensor(odd)])
     maps = torch.rand(len(boxes), 28, 28, generator=torch.Generator().manual_seed(seed))

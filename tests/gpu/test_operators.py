@@ -10,7 +10,6 @@ from mmengine import DefaultScope
 from torch.nn import functional as F
 
 from swin_dense.fast.accelerator import masks
-from swin_dense.fast.conv import convolve
 from swin_dense.fast.cuda.fold import fold
 from swin_dense.fast.cuda.labels import label_image, taps_of
 from swin_dense.fast.det.coder import FastDeltaXYWHBBoxCoder
@@ -145,14 +144,3 @@ def test_folding(device, side, bias):
     conv, norm = block.to(device).eval()
     maps = torch.randn(1, 300, 4, 5, device=device)
     assert_near(F.conv2d(maps, *fold(conv.weight, conv.bias, norm, torch.float32)), block(maps))
-
-
-@pytest.mark.parametrize(('side', 'size', 'bias'), [(3, 37, True), (3, 7, False), (1, 1, True)])
-@torch.no_grad()
-def test_convolution_with_relu_reads_no_stale_memory(gpu, half, side, size, bias):
-    maps, conv = torch.randn(3, 64, size, size, device=gpu), torch.nn.Conv2d(64, 64, side, padding='same', bias=bias)
-    expected = conv.to(gpu)(maps).relu()
-    stale = [torch.full_like(maps, torch.nan, dtype=half) for _ in range(8)]
-    del stale
-    with torch.autocast(gpu, half):
-        assert_near(convolve(maps, conv.weight, conv.bias, relu=True).float(), expected, 2e-2)

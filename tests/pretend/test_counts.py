@@ -39,9 +39,6 @@ def test_a_whole_training_step(tiny, tmp_path, task, most_waits):
 @pytest.mark.parametrize('task', ['det', 'seg'])
 def test_prediction_hardly_waits_and_does_not_depend_on_the_image(trained, task):
     model = swin_dense.load(trained[task] / 'last.pth', device=NAME)
-    for name, weight in model.network.named_parameters():
-        if name.endswith('conv_logits.weight'):
-            weight.data.zero_()  # The masks of so short a run are noise, whose many edges would need a second transfer.
     images = [np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8), np.zeros((64, 96, 3), np.uint8)]
     model(images)  # which uploads the constants
     with counting() as batch:

@@ -15,7 +15,9 @@ from swin_dense.fast.accelerator.transfer import upload
 from swin_dense.rle import Rle, encode_ends
 
 _MOST_VALUES = 2**25  # at a time
-_EDGES_PER_COLUMN = 2  # as for a convex object that spans the image. Masks with more take a second wait.
+# The first transfer has room for convex objects that span the image, and for as many edges as it takes to be worth one.
+# Masks with more take a second wait.
+_EDGES_PER_COLUMN, _FEWEST_EDGES = 2, 2**20
 
 
 def paste_and_encode(masks: Tensor, boxes: Tensor, threshold: float, sizes: Sequence[Sequence[int]]) -> list[Rle]:
@@ -29,7 +31,8 @@ def paste_and_encode(masks: Tensor, boxes: Tensor, threshold: float, sizes: Sequ
         return np.split(torch.cat(found).cpu().numpy(), np.cumsum([len(x) for x in found[:-1]], dtype=int))
 
     counts = [len(part) for part, _, _ in parts]
-    found = download(room := [count * widest * _EDGES_PER_COLUMN for count in counts])
+    each = max(widest * _EDGES_PER_COLUMN, min(_FEWEST_EDGES // len(masks), widest * (masks.shape[1] + 1)))
+    found = download(room := [count * each for count in counts])
     needed = [int(values[count - 1]) for values, count in zip(found, counts, strict=True)]
     if np.greater(needed, room).any():
         found = download(needed)

@@ -22,6 +22,7 @@ _SIGHTINGS = 3  # of a size before it is recorded, which costs as much as severa
 _MOST_VALUES = 3 * 2**22  # in a larger batch the launches hide behind the arithmetic, and a graph only holds memory
 _LIBRARIES = ('torch.', 'torchvision.', 'mmengine.', 'mmcv.', 'mmdet.', 'mmseg.', 'swin_dense.')
 _ATEN = torch.ops.aten
+_COPIES = (_ATEN.copy_, _ATEN._to_copy)
 _INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
 
 
@@ -168,7 +169,8 @@ class Watch(TorchDispatchMode):
             tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
             waits = any(tag in operator.tags for tag in tags) or 'nms' in operator.name()
         on_device = any(not x.is_cpu for x in inputs + outputs)
-        crosses = any(x.is_cpu for x in outputs) or any(x.is_cpu and x.dim() for x in inputs)
+        # A single number may lie on the CPU, as fused attention's seed does, unless it is being copied.
+        crosses = any(x.is_cpu and (x.dim() or operator.overloadpacket in _COPIES) for x in inputs + outputs)
         if on_device and (waits or crosses):
             raise RuntimeError(f'{operator} needs the host')
         for storage in (x.untyped_storage() for x in inputs):

@@ -71,8 +71,17 @@ def overlaps(first: Tensor, second: Tensor) -> Tensor:
     return shared / (areas[0] + areas[1] - shared).clamp_(min=1e-6)
 
 
+def generalised_overlaps(first: Tensor, second: Tensor, least: float) -> Tensor:
+    """The GIoUs of two lists of (N, 4) boxes, pair by pair, with no area below `least` in a denominator."""
+    (low, high), (other_low, other_high) = first.chunk(2, 1), second.chunk(2, 1)
+    shared = _area((high.minimum(other_high) - low.maximum(other_low)).clamp(min=0))
+    union = (_area(high - low) + _area(other_high - other_low) - shared).clamp(min=least)
+    hull = _area((high.maximum(other_high) - low.minimum(other_low)).clamp(min=0)).clamp(min=least)
+    return shared / union - (hull - union) / hull
+
+
 def _area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]
+    return torch.mul(*sides.unbind(-1))
 
 
 def assign(assigner: MaxIoUAssigner, objects: Objects, candidates: Tensor, allowed: Tensor) -> Tensor:

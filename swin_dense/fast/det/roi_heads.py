@@ -13,7 +13,16 @@ from torch import Tensor
 
 from swin_dense.fast.accelerator.transfer import upload
 from swin_dense.fast.choose import Choice, choose
-from swin_dense.fast.det.assignment import IGNORED, Objects, assign, is_covered, padded, pick, sample
+from swin_dense.fast.det.assignment import (
+    IGNORED,
+    Objects,
+    assign,
+    generalised_overlaps,
+    is_covered,
+    padded,
+    pick,
+    sample,
+)
 from swin_dense.fast.det.box_heads import BatchedBoxes
 from swin_dense.fast.det.mask_heads import CompactMasks
 from swin_dense.fast.det.proposals import clip
@@ -123,6 +132,10 @@ class BatchedStages(Twin):
         goals = targets.flatten(0, 1)[rows[positives]]
         if not len(positives):
             terms['loss_bbox'] = moves.sum()
+        elif head.reg_decoded_bbox and type(loss := head.loss_bbox) is models.GIoULoss and loss.reduction == 'mean':
+            # mmdet's would wait for the device, to upload its epsilon.
+            fits = generalised_overlaps(head.bbox_coder.decode(starts, moves), goals, loss.eps)
+            terms['loss_bbox'] = (1 - fits).sum() * (loss.loss_weight / len(rows))
         elif head.reg_decoded_bbox:
             terms['loss_bbox'] = head.loss_bbox(head.bbox_coder.decode(starts, moves), goals, avg_factor=len(rows))
         else:
