@@ -75,7 +75,7 @@ def _spread(start: Tensor, end: Tensor, cells: int, length: Tensor, longest: int
 
 def _encode(edges: list[np.ndarray], sizes: list[tuple[int, ...]]) -> list[Rle]:
     """All masks of one size at once. A run of no length is no run, so equal edges cancel in pairs."""
-    rles = {}
+    rles: dict[int, Rle] = {}
     for height, width in set(sizes):
         members, area = [index for index, size in enumerate(sizes) if size == (height, width)], height * width
         starts = np.arange(len(members)) * (area + 1)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from swin_dense.errors import logger
 from swin_dense.fast.choose import choose
 
-Outputs = Sequence[Tensor | None]
+Outputs = Sequence[Any]  # tensors, or None for one that the model lacks
 Function = Callable[..., Outputs]
 
 _MOST_GRAPHS, _MOST_SIZES = 8, 1024
@@ -64,7 +64,7 @@ class GraphCache:
         self.state: Any = None
 
     def __reduce__(self) -> tuple:
-        return GraphCache, (type(self.record)(),)
+        return GraphCache, (CudaRecorder(),)
 
     def run(self, model: nn.Module, function: Function, key: Hashable, inputs: Sequence[Tensor]) -> Outputs:
         with self.lock:
@@ -93,7 +93,7 @@ class GraphCache:
             self.state = state
         try:
             graph = self.record(model, function, inputs)
-            if not all(a is b or torch.equal(a, b) for a, b in zip(graph(*inputs), expected, strict=True)):  # type: ignore[arg-type]
+            if not all(a is b or torch.equal(a, b) for a, b in zip(graph(*inputs), expected, strict=True)):
                 raise RuntimeError('its first replay differs from the eager result')
         except RuntimeError as error:
             logger.debug(f'No CUDA graph for inputs of {tuple(inputs[0].shape)}: {error}')
