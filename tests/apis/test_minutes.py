@@ -18,9 +18,9 @@ def test_starting_and_validating_count_but_leave_half_for_training(monkeypatch, 
 def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path, monkeypatch):
     rois, forward = [], FastFCNMaskHead.forward
 
-    def counted(head, maps):
+    def counted(head, maps, *labels):
         rois.extend([len(maps)] * head.training)
-        return forward(head, maps)
+        return forward(head, maps, *labels)
 
     monkeypatch.setattr(FastFCNMaskHead, 'forward', counted)
     options = {f'model.train_cfg.rcnn.{stage}.sampler.num': 128 for stage in range(3)}
