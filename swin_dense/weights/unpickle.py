@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,8 @@ def unpickle(path: Path) -> Any:
         )
     try:
         with _only_stand_ins(), path.open('rb') as file, ThreadPoolExecutor(1) as pool:
+            if not file.peek(4).startswith(b'PK\x03\x04'):
+                return _load_unzipped(file, path.stat().st_size)
             damage = pool.submit(_find_damage, path)
             content = torch.load(file, map_location='cpu', weights_only=True)
     except pickle.UnpicklingError as error:
@@ -94,8 +97,41 @@ def unpickle(path: Path) -> Any:
 
 def _find_damage(path: Path) -> str | None:
     """The first part that differs from its checksum. PyTorch writes them, unless told not to, but never reads them."""
-    with path.open('rb') as file:
-        if file.read(4) != b'PK\x03\x04':  # the format before PyTorch 1.6
-            return None
-        with zipfile.ZipFile(file) as archive:
-            return archive.testzip() if any(part.CRC for part in archive.infolist()) else None
+    with zipfile.ZipFile(path) as archive:
+        return archive.testzip() if any(part.CRC for part in archive.infolist()) else None
+
+
+def _load_unzipped(file: BufferedReader, size: int) -> Any:
+    """The format before PyTorch 1.6, in which OpenMMLab publishes. PyTorch 2.16 reads it only without `weights_only`.
+
+    It is five pickles, then the storages. Here PyTorch's restricted unpickler reads the former, and the latter are
+    zeroed buffers that cannot be resized and that together cannot exceed the file.
+    """
+    from torch._weights_only_unpickler import Unpickler
+
+    buffers: dict[str, bytearray] = {}
+
+    class Reader(Unpickler):
+        def persistent_load(self, saved: tuple) -> torch.TypedStorage:
+            nonlocal size
+            _, kind, key, _, count, view = saved
+            if key not in buffers:
+                size -= (length := count * kind.dtype.itemsize)
+                if view is not None or size < 0:
+                    raise pickle.UnpicklingError('a storage does not lie in the file')
+                buffers[key] = bytearray(length)
+            values = torch.frombuffer(buffers[key] or bytearray(1), dtype=torch.uint8)
+            return torch.TypedStorage(wrap_storage=values.untyped_storage(), dtype=kind.dtype, _internal=True)
+
+    if Reader(file).load() != serialization.MAGIC_NUMBER:
+        raise pickle.UnpicklingError('not a file of torch.save')
+    _, _, content, keys = (Reader(file, encoding='utf-8').load() for _ in range(4))
+    for key in keys:
+        file.read(8)  # the count again
+        if file.readinto(buffer := buffers.pop(key)) != len(buffer):
+            raise EOFError
+    if buffers:
+        raise pickle.UnpicklingError('a storage does not lie in the file')
+    with torch.sparse.check_sparse_tensor_invariants():
+        torch._utils._validate_loaded_sparse_tensors()
+    return content

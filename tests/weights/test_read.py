@@ -126,6 +126,19 @@ def test_truncated_and_foreign_files(tmp_path, name):
             read_checkpoint(tmp_path / name)
 
 
+@pytest.mark.filterwarnings('ignore:Detected pickle protocol')
+def test_the_format_before_zip_files(path):
+    whole = torch.arange(12.0)
+    weights = dict(a=whole.view(3, 4).T, b=whole[5:], c=whole.half(), d=torch.tensor(3), e=whole[:0].clone())
+    torch.save({'state_dict': weights}, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_checkpoint(path).state_dict, weights, rtol=0, atol=0)
+    content = path.read_bytes()
+    for length in range(0, len(content), 7):
+        path.write_bytes(content[:length])
+        with pytest.raises(UserError, match='cut short'):
+            read_checkpoint(path)
+
+
 @pytest.mark.parametrize('content', [torch.ones(2), [1], {}, {'state_dict': {}}, {'state_dict': {'a': 1}}])
 def test_files_without_weights(path, content):
     torch.save(content, path)

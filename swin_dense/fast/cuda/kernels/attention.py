@@ -27,6 +27,12 @@ _VARYING = ['heads', 'count', 'height', 'width', 'shift']
 
 
 @triton.jit
+def _spread(number, like):
+    """Triton 3.9's interpreter cannot use the comparison of two single numbers as a mask."""
+    return like * 0 + number
+
+
+@triton.jit
 def _assignment(heads, TILES: tl.constexpr, TILE: tl.constexpr):
     """This program's group of windows, head and first slot. Neighbouring programs read neighbouring memory."""
     program = tl.program_id(0)
@@ -146,7 +152,7 @@ def forward(
         _write(output + head * DEPTH, C, place, mixed * (1 / total)[:, None] + value_bias, DEPTH, LANES)
         # A slot without a token has no output. An infinite denominator gives it no weights in the backward pass.
         own = (window.to(tl.int64) * heads + head) * (TILES * TILE) + start + tl.arange(0, TILE)
-        tl.store(log_sums + own, tl.where(place[1], peak + tl.log2(total), float('inf')), window < count)
+        tl.store(log_sums + own, tl.where(place[1], peak + tl.log2(total), float('inf')), _spread(window, own) < count)
 
 
 @triton.jit
@@ -182,8 +188,8 @@ def backward_queries(
         d_mixed = _read(d_output + head * DEPTH, C, place, DEPTH, LANES)
         delta = tl.sum((_read(output + head * DEPTH, C, place, DEPTH, LANES) - value_bias) * d_mixed, 1)
         own = (window.to(tl.int64) * heads + head) * (TILES * TILE) + start + tl.arange(0, TILE)
-        tl.store(deltas + own, delta, window < count)
-        log_sum = tl.load(log_sums + own, window < count, float('inf'))
+        tl.store(deltas + own, delta, _spread(window, own) < count)
+        log_sum = tl.load(log_sums + own, _spread(window, own) < count, float('inf'))
         d_query = tl.full([TILE, LANES], 0, tl.float32)
         for first in range(0, SIZE * PITCH, STEP):
             keys = _slots(first, STEP, PITCH)
@@ -241,11 +247,15 @@ def backward_keys(
             if TILES > 1:
                 position = _position(table, head, _across(queries), _down(keys), SIZE)
             own = (window.to(tl.int64) * heads + head) * (TILES * TILE) + first + tl.arange(0, STEP)
-            log_sum = tl.load(log_sums + own, window < count, float('inf'))
+            log_sum = tl.load(log_sums + own, _spread(window, own) < count, float('inf'))
             weights = tl.exp2(_logits(key, query, position, keys, queries, corner, SIZE) - log_sum[None, :])
             d_value = dot(weights, d_mixed, d_value)
             d_weights = dot(value, tl.trans(d_mixed))
-            delta = tl.sum(weights * d_weights, 0) if TILES == 1 else tl.load(deltas + own, window < count, 0.0)
+            delta = (
+                tl.sum(weights * d_weights, 0)
+                if TILES == 1
+                else tl.load(deltas + own, _spread(window, own) < count, 0.0)
+            )
             d_logits = weights * (d_weights - delta[None, :])
             d_key = dot(d_logits, query, d_key)
             if TILES == 1:
