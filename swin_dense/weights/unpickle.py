@@ -125,7 +125,12 @@ def _load_unzipped(file: BufferedReader, size: int) -> Any:
 
     if Reader(file).load() != serialization.MAGIC_NUMBER:
         raise pickle.UnpicklingError('not a file of torch.save')
-    _, _, content, keys = (Reader(file, encoding='utf-8').load() for _ in range(4))
+    try:
+        _, _, content, keys = (Reader(file, encoding='utf-8').load() for _ in range(4))
+    except pickle.UnpicklingError as error:
+        if file.peek(1):
+            raise
+        raise EOFError from error  # A name that is cut short would pass for foreign code.
     for key in keys:
         file.read(8)  # the count again
         if file.readinto(buffer := buffers.pop(key)) != len(buffer):

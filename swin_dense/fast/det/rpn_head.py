@@ -1,6 +1,7 @@
 """The region proposal network, whose loss reads only a few hundred of its positions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -48,7 +49,8 @@ class FastRPNHead(FastDecoding, RPNHead):
             hidden = (convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1) for maps in pyramid)
             grids = [F.linear(grid, weight, bias).float() for grid in hidden]
         else:
-            grids = [_TwoLayers.apply(maps, conv.weight, conv.bias, weight, bias) for maps in pyramid]
+            layers: Any = _TwoLayers.apply if torch.is_grad_enabled() else partial(_two_layers, fused=True)
+            grids = [layers(maps, conv.weight, conv.bias, weight, bias) for maps in pyramid]
         parts = [grid.permute(0, 3, 1, 2).split([middle, end - middle, len(bias) - end], 1) for grid in grids]
         return [part[0] for part in parts], [part[1] for part in parts]
 
@@ -112,13 +114,19 @@ class FastRPNHead(FastDecoding, RPNHead):
         return anchors and isinstance(self.bbox_coder, FastDeltaXYWHBBoxCoder) and self.use_sigmoid_cls
 
 
+def _two_layers(maps: Tensor, kernel: Tensor, offset: Any, weight: Tensor, bias: Tensor, fused: bool) -> Tensor:
+    """oneDNN's `fused` ReLU turns NaN into zero, which in training would hide a bad step's cause."""
+    hidden = convolve(maps, kernel, offset, relu=True) if fused else convolve(maps, kernel, offset).relu_()
+    return multiply(hidden.permute(0, 2, 3, 1), weight, bias).to(weight.dtype)
+
+
 class _TwoLayers(torch.autograd.Function):
     """A 3x3 convolution, ReLU and a 1x1 convolution, to (B, H, W, C). Backward skips positions with no gradient."""
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor, kernel: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(maps, kernel, offset, weight)
-        return multiply(convolve(maps, kernel, offset, relu=True).permute(0, 2, 3, 1), weight, bias).to(weight.dtype)
+        return _two_layers(maps, kernel, offset, weight, bias, fused=False)
 
     @staticmethod
     @once_differentiable
