@@ -80,7 +80,7 @@ def test_training_files_of_other_libraries(path, zipped, monkeypatch):
     torch.testing.assert_close(checkpoint.state_dict, WEIGHTS)
     assert checkpoint.classes == ['a', 'b']
     assert (set(get_safe_globals()), HistoryBuffer._statistics_methods) == (allowed, statistics)
-    with pytest.raises(Exception, match='Weights only load failed|Cannot use ``weights_only=True``'):
+    with pytest.raises(Exception, match=r'Weights only load failed|Cannot use ``weights_only=True``'):
         torch.load(path, weights_only=True)
 
 
