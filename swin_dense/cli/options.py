@@ -20,7 +20,10 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--work-dir', metavar='DIR', help='where the results go (default: under work_dirs/)')
     parser.add_argument('--device', metavar='D', help='cpu, cuda, cuda:N, mps or xpu (default: a GPU if there is one)')
     parser.add_argument(
-        '--max-detections', type=positive, metavar='N', help='objects kept and scored in each image (default: 100)'
+        '--max-detections',
+        type=positive,
+        metavar='N',
+        help="objects kept and scored in each image (default: the model's cap, usually 100)",
     )
     add_cfg_options(parser)
 

@@ -32,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--seed', type=int, metavar='N', help='default: 0')
     parser.add_argument('--resume', action='store_true', help="go on from the work directory's last.pth")
     parser.add_argument('--load-from', metavar='CHECKPOINT', help='fine-tune a whole trained model')
-    parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], help='default: bf16 on GPUs that have it')
+    parser.add_argument(
+        '--precision',
+        choices=['fp32', 'bf16', 'fp16'],
+        help='default: bf16 on GPUs that have it, and without a config on CPUs that have it',
+    )
     parser.add_argument('--patience', type=positive, metavar='N', help='stop after N evaluations without improvement')
     parser.add_argument('--tensorboard', action='store_true', default=None, help='also log to TensorBoard')
     add_data_options(parser)
