@@ -78,6 +78,8 @@ def evaluate(
             settings, weights = _read_settings(config, checkpoint, data, data_options or {}, cfg_options or {})
     settings.update({key: x for key, x in {'max_detections': max_detections, 'tile': tile}.items() if x is not None})
     detects = settings.default_scope == 'mmdet'
+    if max_detections and not detects:
+        raise UserError('--max-detections is for detectors, and this model labels every pixel. Leave it out.')
     run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)
     folder, target, level = Path(work_dir or Path(run, 'test')), choose_device(device), settings.get('log_level')
     precision = check_precision(precision or settings.get('precision') or 'fp32')

@@ -4,6 +4,7 @@ Each kind imports its own libraries, so that an ONNX file runs without PyTorch.
 """
 
 from collections.abc import Mapping
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,12 @@ def load(
     """
     hide_known_warnings()
     with naming_arguments(('config', 'device', 'cfg_options', 'precision', 'runtime')), explain_missing_libraries():
-        return load_model(checkpoint, config, device, cfg_options, precision, runtime)
+        return load_model(checkpoint, config, device_name(device), cfg_options, precision, runtime)
+
+
+def device_name(device: Any) -> Any:
+    """A number is a GPU's. Left as it is, 0 would pass for no device, and might run on the CPU."""
+    return f'cuda:{device}' if isinstance(device, Integral) else device
 
 
 def load_model(

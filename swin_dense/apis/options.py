@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,9 @@ class TrainOptions:
 
     def __post_init__(self) -> None:
         for name in (*_LENGTHS, 'image_size', 'lr', 'batch_size'):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise UserError(f'{name} must be more than 0, not {value}.')
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                raise UserError(f'{name} must be more than 0, not {value!r}.')
 
     def with_length_from(self, cfg_options: dict[str, Any]) -> 'TrainOptions':
         """Take a length out of `cfg_options`, so that the schedule follows it, unless that is changed along with it."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, product
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,8 @@ class _Piece:
 def check_tiling(size: int, overlap: float) -> None:
     if size < MIN_TILE:
         raise UserError(f'A tile of {size} pixels is too small. Give --tile at least {MIN_TILE}; 800 is typical.')
-    if not 0.05 <= overlap <= 0.5:
-        raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap}.')
+    if not (isinstance(overlap, Real) and 0.05 <= overlap <= 0.5):
+        raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap!r}.')
 
 
 def predict_tiled(model: Any, image: Source, size: int, overlap: float = 0.25) -> Result:

@@ -142,6 +142,8 @@ class Run:
             logger.warning('--score-threshold drops nothing here, since this model labels every pixel.')
         self.network = model.with_cap(cap) if cap and cap > (model.detection_cap or cap) else model
         self.tile = model.tile if options.tile is None else options.tile
+        if not self.tile and options.tile_overlap != Options.tile_overlap:
+            logger.warning('--tile-overlap changes nothing here, since images are predicted whole. Add --tile SIZE.')
         self.batch_size = options.batch_size or model.batch_size
         self.threshold = model.score_threshold if options.score_threshold is None else options.score_threshold
 

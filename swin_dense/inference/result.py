@@ -62,7 +62,8 @@ class Result:
         return replace(self.take(np.flatnonzero(self.scores >= threshold)), score_threshold=threshold)
 
     def take(self, keep: np.ndarray) -> 'Result':
-        """The same result with only the objects at the positions `keep`."""
+        """The same result with only the objects at the positions `keep`, or where it is true."""
+        keep = np.arange(len(self))[keep]
         rles = None if self.rles is None else [self.rles[index] for index in keep]
         return replace(self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep], rles=rles)
 
@@ -81,12 +82,13 @@ class Result:
 
     def to_coco(self, image_id: int, category_ids: Sequence[int] | None = None) -> list[dict[str, Any]]:
         """The objects as entries of a COCO results file. Without `category_ids`, classes are numbered from 1."""
+        ids: list[int] = [] if category_ids is None else np.asarray(category_ids).tolist()
         entries = []
         for index, (x1, y1, x2, y2) in enumerate(self.boxes.tolist()):
             label = int(self.labels[index])
             entry = {
                 'image_id': image_id,
-                'category_id': category_ids[label] if category_ids else label + 1,
+                'category_id': ids[label] if ids else label + 1,
                 'bbox': [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
                 'score': round(float(self.scores[index]), 6),
             }

@@ -44,12 +44,35 @@ def test_flags_become_arguments(text, expected):
     assert in_python(text, inspect.signature(swin_dense.train).parameters) == expected
 
 
+@pytest.mark.parametrize(
+    ('name', 'options', 'message'),
+    [
+        ('train', {'minutes': '5'}, "not '5'"),
+        ('evaluate', {'tile': '512'}, '^`tile` must be a whole'),
+    ],
+)
+def test_an_argument_of_another_type_is_named(name, options, message):
+    with pytest.raises(UserError, match=message):
+        getattr(swin_dense, name)('upernet_swin_t_lite' if name == 'train' else 'best.pth', **options)
+
+
+def test_a_number_names_a_gpu(monkeypatch):
+    devices = []
+    monkeypatch.setattr('swin_dense.apis.load.load_model', lambda *arguments: devices.append(arguments[2]))
+    monkeypatch.setattr('swin_dense.apis.train.train', lambda **options: devices.append(options['device']))
+    swin_dense.load('best.pth', device=0)
+    swin_dense.train(device=0)
+    assert devices == ['cuda:0'] * 2
+
+
 def test_a_run_from_python_speaks_of_arguments(tiny, tmp_path):
     options = dict(tiny['seg'], work_dir=tmp_path, iters=np.int64(1), lr=np.float64(1e-4), task='semantic')
     metrics = swin_dense.train(**options)
     assert metrics == json.loads((tmp_path / 'metrics.json').read_text())
     scored = swin_dense.evaluate(tmp_path / 'last.pth', work_dir=tmp_path / 'test')
     assert scored['mIoU'] == pytest.approx(metrics['mIoU'])
+    with pytest.raises(UserError, match=r'^`max_detections` is for detectors'):
+        swin_dense.evaluate(tmp_path / 'last.pth', max_detections=5)
     for changes, message in [
         ({}, 'Add resume=True .* another `work_dir`'),
         ({'iters': 0.5}, '^`iters` must be a whole'),

@@ -51,12 +51,20 @@ def test_every_form_of_an_image_gives_one_result(tmp_path):
         (picture(), {'batch_size': 0}, '^`batch_size` must'),
         (picture(), {'max_detections': 2.5}, '^`max_detections` must'),
         (picture(), {'tile': 8}, 'Give `tile` at least'),
+        (picture(), {'tile_overlap': None}, '^`tile_overlap` is a share'),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_mistakes_are_named_as_in_python(source, options, message):
     with pytest.raises(UserError, match=message):
         ColourModel()(source, **options)
+
+
+@pytest.mark.parametrize('tile', [None, 200])
+def test_an_overlap_without_tiles_is_named(tile, monkeypatch):
+    monkeypatch.setattr('swin_dense.inference.base.logger.warning', (warnings := []).append)
+    ColourModel()(picture(), tile=tile, tile_overlap=0.4)
+    assert len(warnings) == (tile is None)
 
 
 def test_the_models_threshold_is_drawn_and_the_callers_also_drops():

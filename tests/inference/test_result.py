@@ -36,7 +36,15 @@ def test_above_keeps_the_fields_together():
     assert result.above(1).masks.shape == (0, 120, 200)
 
 
+def test_take_accepts_positions_and_booleans():
+    result = squares()
+    for keep in ([0, 2], result.labels == 0):
+        assert np.array_equal(result.take(keep).masks, result.masks[[0, 2]])
+        assert result.take(keep).labels.tolist() == [0, 0]
+
+
 def test_coco_entries():
+    assert json.dumps(squares().to_coco(5, np.array([0, 18]))) == json.dumps(squares().to_coco(5, [0, 18]))
     entries = json.loads(json.dumps(squares().to_coco(5, [0, 18])))
     assert [entry['category_id'] for entry in entries] == [0, 18, 0]
     assert entries[1]['bbox'] == coco_mask.toBbox(entries[1]['segmentation']).tolist() == [70, 40, 40, 30]
