@@ -1,12 +1,15 @@
 """What the cache of CUDA graphs records and keeps. tests/gpu/test_graphs.py runs real ones."""
 
 import copy
+import gc
+from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
 
-from swin_dense.fast.cuda.graphs import GraphCache, Watch
+from swin_dense.fast.cuda.graphs import CudaRecorder, GraphCache, Watch
 
 
 class Recorder:
@@ -78,3 +81,20 @@ def test_the_watch_finds_uploads_and_borrowed_memory():
     assert list(watch.borrowed) == [cached.data_ptr()]
     with Watch(), pytest.raises(RuntimeError, match='needs the host'):
         cached.to('meta')
+
+
+def test_a_recording_has_a_stream_on_its_own_device_and_no_garbage_collection(monkeypatch):
+    seen = []
+
+    @contextmanager
+    def graph(graph, pool=None, stream=None, **options):
+        seen.append((stream, gc.isenabled()))
+        yield
+
+    monkeypatch.setattr(torch.cuda, 'graph', graph)
+    monkeypatch.setattr(torch.cuda, 'CUDAGraph', Mock)
+    monkeypatch.setattr(torch.cuda, 'Stream', lambda device: f'on {device}')
+    for device in ('cpu', 'meta'):
+        CudaRecorder()(nn.Identity(), lambda x: [x], [torch.ones(1, device=device)])
+    assert seen == [('on cpu', False), ('on meta', False)]
+    assert gc.isenabled()

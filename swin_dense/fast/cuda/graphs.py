@@ -1,5 +1,6 @@
 """CUDA graphs of a model's inference function, for input sizes that repeat. One launch then replaces hundreds."""
 
+import gc
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,6 +25,7 @@ _LIBRARIES = ('torch.', 'torchvision.', 'mmengine.', 'mmcv.', 'mmdet.', 'mmseg.'
 _ATEN = torch.ops.aten
 _COPIES = (_ATEN.copy_, _ATEN._to_copy)
 _INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
+_RECORDING = threading.Lock()
 
 
 class Replays:
@@ -36,8 +38,6 @@ class Replays:
             return function(*inputs)
         backends, dtype = torch.backends, torch.is_autocast_enabled('cuda') and torch.get_autocast_dtype('cuda')
         modes: tuple = (dtype, backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)  # type: ignore[attr-defined]
-        # Asking also lets a long run of replays start the trial of the kernels, after which they are recorded too.
-        modes += (choose('Swin blocks', inputs[0]).path,)
         key = (repr(settings), modes, torch.is_inference_mode_enabled(), *((x.shape, x.dtype) for x in inputs))
         # A replay chooses no paths, so this is what lets a long run start the trial, and then record the kernels.
         key += (choose('Swin blocks', inputs[0]).path,)
@@ -130,6 +130,7 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self.alive: Any = None  # a pool goes with its last graph
+        self.stream: Any = None
 
     def __call__(self, model: nn.Module, function: Function, inputs: Sequence[Tensor]) -> Function:
         inputs, graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
@@ -137,7 +138,12 @@ class CudaRecorder:
         with _no_cached_casts(), Watch():
             function(*inputs)
         pool = self.alive and self.alive.pool()
-        with _no_cached_casts(), torch.cuda.graph(graph, pool, capture_error_mode='thread_local'), Watch() as watch:
+        # PyTorch's own stream stays on the first card that recorded. For another card it would give an empty graph,
+        # whose outputs are right for this input and never change. And graphs of one stream share cuBLAS's workspace,
+        # so dropping one model would free memory that another's graphs still write to.
+        self.stream = self.stream or torch.cuda.Stream(inputs[0].device)
+        recording = torch.cuda.graph(graph, pool, self.stream, capture_error_mode='thread_local')
+        with _undisturbed(), _no_cached_casts(), recording, Watch() as watch:
             outputs = function(*inputs)
         weights = [x.untyped_storage() for module in model.modules() for x in _tensors_of(module)]
         self.alive, held = graph, (weights, watch.borrowed)
@@ -178,6 +184,19 @@ class Watch(TorchDispatchMode):
                 self.borrowed[storage.data_ptr()] = storage
         self.made.update(x.untyped_storage().data_ptr() for x in outputs)
         return result
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A recording fails if another one starts, or if the collector frees a discarded model's graphs in its midst."""
+    with _RECORDING:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 @contextmanager
