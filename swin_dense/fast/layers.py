@@ -53,6 +53,12 @@ class FastConv2d(Twin, nn.Conv2d):
         return super().forward(maps)
 
 
+class PortableAdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    def forward(self, maps: Tensor) -> Tensor:
+        """Apple's kernel refuses sizes that the bins do not divide, which UperNet's 3 and 6 seldom do."""
+        return super().forward(maps.cpu()).to(maps.device) if maps.is_mps else super().forward(maps)
+
+
 class FastConvModule(Twin, ConvModule):
     """Convolution, optional batch norm and optional ReLU in one pass, when the norm's statistics are fixed."""
 
@@ -118,6 +124,8 @@ def _twin_of(layer: Any) -> nn.Module:
             twin = FastConv2d(*_shape(layer), bias=layer.bias is not None)
         elif type(layer) is ConvModule and _is_plain_block(layer):
             twin = FastConvModule(*_shape(layer), bias=layer.with_bias, norm_cfg=layer.norm_cfg, act_cfg=layer.act_cfg)
+        elif type(layer) is nn.AdaptiveAvgPool2d:
+            twin = PortableAdaptiveAvgPool2d(layer.output_size)
         else:
             return layer
     for name, part in (*layer.named_parameters(recurse=False), *layer.named_children()):

@@ -8,6 +8,7 @@ from mmseg.structures import SegDataSample
 
 from swin_dense.apis.build import build_model
 from swin_dense.fast import conv
+from swin_dense.fast.seg.heads import FastUPerHead
 from swin_dense.fast.seg.segmentor import SemanticTTA
 from tests.helpers import assert_near, randomise
 from tests.reduced import reduced_config
@@ -78,3 +79,24 @@ def test_views_are_merged_as_mmseg_merges_them(models):
         model.decode_head.conv_seg.bias -= model.eval()(images).mean((0, 2, 3))
     ours, stock = SemanticTTA(models[0]).eval(), SegTTAModel(models[1]).eval()
     assert_same_labels(ours.test_step(views()), stock.test_step(views()))
+
+
+class AppleMaps(torch.Tensor):
+    """Like a tensor on `mps`, it cannot be pooled into bins that do not divide it."""
+
+    is_mps = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert function is not torch.nn.functional.adaptive_avg_pool2d
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_upernet_pools_sizes_that_apples_kernel_refuses():
+    head = FastUPerHead(in_channels=[4, 4], in_index=[0, 1], channels=4, num_classes=2)
+    maps = torch.randn(2, 4, 16, 11)
+    for bins, (pool, _) in zip((1, 2, 3, 6), head.psp_modules, strict=True):
+        assert torch.equal(pool(maps.as_subclass(AppleMaps)), torch.nn.functional.adaptive_avg_pool2d(maps, bins))
