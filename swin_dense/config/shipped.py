@@ -28,6 +28,7 @@ def find_config(config: str | PathLike[str]) -> Path:
     if name in shipped and path.parent.as_posix() in ('.', 'ablations'):
         return shipped[name]
     hint = ''.join(f' Did you mean {match}?' for match in get_close_matches(name, shipped, n=1))
+    hint = ' That is a folder: name your images with --data.' if path.is_dir() else hint
     raise UserError(f'There is no config {config}.{hint} `swin-dense config` lists the shipped ones.')
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from swin_dense.fast.det.assignment import overlaps, pick
+from swin_dense.fast.det.proposals import by_anchor
 from swin_dense.fast.det.roi_heads import FastCascadeRoIHead
 from swin_dense.fast.det.rpn_head import FastRPNHead
 from swin_dense.fast.det.stages import box_outputs
@@ -67,7 +68,7 @@ class LeanRPNHead(RPNHead):
     ) -> dict:
         images, sizes = batch_gt_instances, [level.shape[2:] for level in cls_scores]
         anchors = torch.cat(self.prior_generator.grid_priors(sizes, device=cls_scores[0].device))
-        logits, deltas = _by_anchor(cls_scores, 1)[..., 0], _by_anchor(bbox_preds, 4)
+        logits, deltas = by_anchor(cls_scores, 1)[..., 0].float(), by_anchor(bbox_preds, 4).float()
         matches = [nearest_anchors(anchors, image.bboxes, self.settings.positives) for image in images]
         places = torch.cat([index * len(anchors) + chosen for index, (chosen, _) in enumerate(matches)])
         truth = torch.cat([image.bboxes[objects] for image, (_, objects) in zip(images, matches, strict=True)])
@@ -97,10 +98,6 @@ def nearest_anchors(anchors: Tensor, boxes: Tensor, count: int) -> tuple[Tensor,
     near, objects = distances.fill_(torch.inf).scatter_(1, places, near).min(0)
     chosen = near.isfinite().nonzero()[:, 0]
     return chosen, objects[chosen]
-
-
-def _by_anchor(levels: Sequence[Tensor], width: int) -> Tensor:
-    return torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in levels], 1).float()
 
 
 @MODELS.register_module()

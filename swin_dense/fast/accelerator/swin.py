@@ -27,7 +27,9 @@ def _attention(attn: WindowAttention, grid: Tensor, shift: int) -> Tensor:
     batch, height, width, channels = grid.shape
     tokens, slots, apart = _geometry(height, width, attn.window_size, shift, grid.device)
     size, count, dtype = attn.window_size**2, batch * len(apart), computing_dtype(grid)
-    if not 0 < count <= _MOST_WINDOWS:
+    # CUDA's fused attention keeps what its backward pass needs only if the queries, keys or values need gradients.
+    only_bias = attn.relative_position_bias_table.requires_grad and not attn.qkv.weight.requires_grad
+    if only_bias or not 0 < count <= _MOST_WINDOWS:
         return attn(grid, shift)
     windows = F.pad(grid.flatten(1, 2).to(dtype), (0, 0, 0, 1)).index_select(1, tokens)
     query, key, value = attn.qkv(windows).view(count, size, 3, -1, attn.head_width).permute(2, 0, 3, 1, 4).unbind()

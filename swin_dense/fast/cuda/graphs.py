@@ -92,7 +92,8 @@ class GraphCache:
             self.graphs.clear()
             self.state = state
         try:
-            graph = self.record(model, function, inputs)
+            # On other values than its first replay gets, which then shows any work that escaped the recording.
+            graph = self.record(model, function, [x.flip(-1) for x in inputs])
             if not all(a is b or torch.equal(a, b) for a, b in zip(graph(*inputs), expected, strict=True)):
                 raise RuntimeError('its first replay differs from the eager result')
         except RuntimeError as error:

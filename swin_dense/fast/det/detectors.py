@@ -117,10 +117,8 @@ class TwoStages(Detecting):
         """The masks of the whole batch at once, or None if that is left to the mask head."""
         if found.masks is None or (threshold := self.roi_head.test_cfg.mask_thr_binary) <= 0:
             return None
-        if (
-            per_stage(self.roi_head, 'mask_head')[-1].choose_pasting(found.boxes, threshold, rescale).path
-            != 'accelerator'
-        ):
+        head = per_stage(self.roi_head, 'mask_head')[-1]
+        if head.choose_pasting(found.boxes, threshold, rescale).path != 'accelerator':
             return None
         factors = upload([[[*meta['scale_factor']] * 2] for meta in metas], found.boxes.device, torch.float32)
         count = found.boxes.shape[1]

@@ -40,14 +40,14 @@ def propose(
 def best_of_level(generator: Any, level: int, count: int, logits: Tensor, *maps: Tensor) -> tuple:
     """The `count` best logits, filled up with minus infinity, their values in each of `maps`, and their priors."""
     kinds, _, width = logits.shape[1:]
-    logits = _flatten([logits], 1)[..., 0]
+    logits = by_anchor([logits], 1)[..., 0]
     best, places = F.pad(logits, (0, count), value=-torch.inf).topk(count, sorted=False)
     places = places.clamp(max=logits.shape[1] - 1)
     cells, shapes = places // kinds, constant(_base_priors(generator, level), logits.device)
     rows, corners = cells // width, shapes.shape[1] // 2
     steps = torch.stack([cells - rows * width, rows] * corners, 2)
     priors = torch.addcmul(shapes[places % kinds], steps, constant((*generator.strides[level],) * corners, rows.device))
-    return best, *(pick(_flatten([values], values.shape[1] // kinds), places) for values in maps), priors
+    return best, *(pick(by_anchor([values], values.shape[1] // kinds), places) for values in maps), priors
 
 
 @lru_cache(maxsize=32)
@@ -83,7 +83,7 @@ def proposal_losses(
     chosen = pick(anchors, places)
     targets = torch.where(positive[..., None], objects.matched(matches), chosen)
     targets = head.bbox_coder.encode(chosen.flatten(0, 1), targets.flatten(0, 1))
-    logits, moves = (pick(_flatten(x, width), places).flatten(0, 1) for x, width in ((scores, 1), (deltas, 4)))
+    logits, moves = (pick(by_anchor(x, width), places).flatten(0, 1) for x, width in ((scores, 1), (deltas, 4)))
     # Given weights, mmdet's box losses would wait for the device to say whether any is positive.
     errors = head.loss_bbox(moves, targets, reduction_override='none')
     return dict(
@@ -92,7 +92,7 @@ def proposal_losses(
     )
 
 
-def _flatten(levels: Sequence[Tensor], width: int) -> Tensor:
+def by_anchor(levels: Sequence[Tensor], width: int) -> Tensor:
     """(B, anchors * width, H, W) maps as one (B, all anchors, width) list."""
     parts = [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in levels]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
