@@ -28,9 +28,9 @@ def operator(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable],
 
     def define(translation: Callable) -> Any:
         name = translation.__name__
-        torch.library.define(f'swin_dense::{name}', f'({schema}) -> Tensor')
-        torch.library.register_fake(f'swin_dense::{name}', result)
-        recorded = getattr(torch.ops.swin_dense, name).default
+        torch.library.define(f'swin_dense_export::{name}', f'({schema}) -> Tensor')
+        torch.library.register_fake(f'swin_dense_export::{name}', result)
+        recorded = getattr(torch.ops.swin_dense_export, name).default
         TRANSLATIONS[recorded] = translation
         return recorded
 
