@@ -132,8 +132,8 @@ def _load_unzipped(file: BufferedReader, size: int) -> Any:
             raise
         raise EOFError from error  # A name that is cut short would pass for foreign code.
     for key in keys:
-        file.read(8)  # the count again
-        if file.readinto(buffer := buffers.pop(key)) != len(buffer):
+        buffer = buffers.pop(key)
+        if len(file.read(8)) + file.readinto(buffer) != 8 + len(buffer):  # Each starts with its count again.
             raise EOFError
     if buffers:
         raise pickle.UnpicklingError('a storage does not lie in the file')
