@@ -25,8 +25,10 @@ _LATER_STAGE = re.compile(r'(?<=mask_head\.)\d+')
 
 
 def claim_stock_files(out: Path) -> None:
-    for path in (out, out.with_suffix('.py')):
+    for path in (out, config := out.with_suffix('.py')):
         claim_output(path)
+    if config.exists() and not out.exists():  # Another command wrote it, as `train` does a run's config.py.
+        raise UserError(f'{config} is not from this export, and would be replaced. Move it, or choose another name.')
 
 
 def write_stock_files(model: Model, out: Path, say: Callable[[str], object]) -> None:

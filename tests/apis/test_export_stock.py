@@ -87,3 +87,6 @@ def test_only_its_own_files_are_replaced(tmp_path):
         with pytest.raises(swin_dense.UserError, match='not from swin_dense'):
             export(out=tmp_path / name, **source)
     assert (tmp_path / 'train.py').read_text() == 'mine'
+    write_config(reduced_config('upernet_swin_t_ade20k'), tmp_path / 'run.py')
+    with pytest.raises(swin_dense.UserError, match='not from this export'):
+        export(out=tmp_path / 'run.pth', **source)
