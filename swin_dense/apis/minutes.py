@@ -11,6 +11,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import all_gather_object
 from mmengine.optim import build_optim_wrapper
+from torch import Tensor
 
 from swin_dense.apis.build import build_loaders, building
 from swin_dense.engine.devices import agree_on_kernels
@@ -70,38 +71,49 @@ def _time_step(config: Config, job: Job, budget: float) -> float:
 @contextmanager
 def _proposing_as_if_trained(model: Any) -> Iterator[None]:
     """A mask head works on the proposals that fit an object. An untrained model has few, so its steps are quicker."""
-    head: Any = getattr(model, 'rpn_head', None)
-    if not hasattr(head, 'rpn_cls'):
+    rpn: Any = getattr(model, 'rpn_head', None)
+    if not (hasattr(rpn, 'rpn_cls') and hasattr(model, 'roi_head')):
         yield
         return
 
     def loss_and_predict(pyramid: Any, samples: list, **options: Any) -> Any:
-        losses, proposals = type(head).loss_and_predict(head, pyramid, samples, **options)
+        losses, proposals = type(rpn).loss_and_predict(rpn, pyramid, samples, **options)
         for found, sample in zip(proposals, samples, strict=True):
-            fitting = sample.gt_instances.bboxes.repeat(_PROPOSALS_PER_OBJECT, 1)[: len(found)]
-            found.bboxes = torch.cat([fitting.to(found.bboxes), found.bboxes[len(fitting) :]])
+            found.bboxes = _with_fitting(found.bboxes, sample)
         return losses, proposals
 
-    head.loss_and_predict = loss_and_predict
+    def batched_loss(pyramid: Any, boxes: Tensor, allowed: Tensor, samples: list, limits: Tensor) -> Any:
+        boxes = torch.stack(list(map(_with_fitting, boxes, samples)))
+        return type(model.roi_head).batched_loss(model.roi_head, pyramid, boxes, allowed, samples, limits)
+
+    # The proposals pass through the first on a CPU, and through the second on an accelerator.
+    rpn.loss_and_predict, model.roi_head.batched_loss = loss_and_predict, batched_loss
     try:
         yield
     finally:
-        del head.loss_and_predict
+        del rpn.loss_and_predict, model.roi_head.batched_loss
+
+
+def _with_fitting(proposals: Tensor, sample: Any) -> Tensor:
+    fitting = sample.gt_instances.bboxes.repeat(_PROPOSALS_PER_OBJECT, 1)[: len(proposals)]
+    return torch.cat([fitting.to(proposals), proposals[len(fitting) :]])
 
 
 def _time_validation(job: Job, budget: float) -> float:
     model: Any = job.model
+    # An image in tiles may take a CPU half a minute, beside which the first one's preparations count for nothing.
+    loader, fewest = job.loaders['val'], 1 if next(model.parameters()).is_cpu else 2
     with torch.no_grad(), plain_worker_errors():
-        return len(job.loaders['val']) * _seconds(islice(job.loaders['val'], 4), model.eval().val_step, budget / 3)
+        return len(loader) * _seconds(islice(loader, 4), model.eval().val_step, budget / 3, fewest)
 
 
-def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float) -> float:
+def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float, fewest: int = 2) -> float:
     """The mean time of `work` on a batch, loading included. The first also starts workers and picks kernels."""
     clock = [time.monotonic()]
     for batch in batches:
         work(batch)
         clock.append(time.monotonic())
         # The processes must stop together.
-        if len(clock) > 2 and any(all_gather_object(clock[-1] - clock[0] > _TIMING_SHARE * budget)):
+        if len(clock) > fewest and any(all_gather_object(clock[-1] - clock[0] > _TIMING_SHARE * budget)):
             break
     return float(np.diff(clock)[len(clock) > 2 :].mean())

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from swin_dense.apis import minutes
 from swin_dense.apis.train import train
@@ -15,7 +16,7 @@ def test_starting_and_validating_count_but_leave_half_for_training(monkeypatch, 
     assert minutes.steps_in(10, 1, None, job, 1) == (steps, steps)
 
 
-def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path, monkeypatch):
+def check_the_mask_heads_work(tiny, tmp_path, monkeypatch, device):
     rois, forward = [], FastFCNMaskHead.forward
 
     def counted(head, maps, *labels):
@@ -27,8 +28,23 @@ def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path
     train(
         work_dir=tmp_path,
         minutes=1e-4,
+        device=device,
         cfg_options=options | {'model.train_cfg.rpn_proposal.max_per_img': 99},
         **tiny['det'],
     )
     assert read(tmp_path / 'last.pth')['training']['step'] == 1
     assert rois[0] > 2 * rois[-3] > 0  # The first stage, on the same batch.
+
+
+def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path, monkeypatch):
+    check_the_mask_heads_work(tiny, tmp_path, monkeypatch, 'cpu')
+
+
+@pytest.mark.parametrize(('seconds', 'images'), [(0.01, 4), (30, 1)])
+def test_one_slow_image_is_enough_to_time_a_validation(monkeypatch, seconds, images):
+    model, seen = torch.nn.Linear(1, 1), []
+    model.val_step = seen.append
+    monkeypatch.setattr(minutes.time, 'monotonic', lambda: seconds * len(seen))
+    job = type('Job', (), {'model': model, 'loaders': {'val': range(10)}})
+    assert minutes._time_validation(job, 300) == pytest.approx(10 * seconds)
+    assert len(seen) == images

@@ -9,6 +9,7 @@ from mmengine.registry import HOOKS
 
 from swin_dense import UserError
 from swin_dense.apis.train import train
+from tests.apis.test_minutes import check_the_mask_heads_work
 from tests.engine.test_step import spoiling
 from tests.pretend.device import NAME
 from tests.processes import assert_identical, read
@@ -78,3 +79,8 @@ def test_a_users_hook_has_each_loss_at_once(tiny, tmp_path):
     train(work_dir=tmp_path, iters=5, device=NAME, cfg_options=options, **tiny['seg'])
     losses, norms = zip(*ReadLosses.losses, strict=True)
     assert losses == pytest.approx([point['loss'] for point in curve(tmp_path)]) and len(set(norms)) == 5
+
+
+def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        check_the_mask_heads_work(tiny, tmp_path, monkeypatch, NAME)
