@@ -5,6 +5,7 @@ import time
 
 from swin_dense.cli.data_options import add_data_options, data_options
 from swin_dense.cli.options import add_run_options, cfg_options, check_run_paths, positive
+from swin_dense.compat.allocator import keep_free_memory
 from swin_dense.errors import UserError
 from swin_dense.weights.sources import check_source
 
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f'--seed must be between 0 and {2**32 - 1}.')
     from swin_dense.apis.train import train
 
+    keep_free_memory()
     names = [
         'data',
         'epochs',
