@@ -23,3 +23,8 @@ def check_counts(**counts: object) -> None:
     for name, value in counts.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
             raise UserError(f'--{name.replace("_", "-")} must be a whole number of at least 1, not {value!r}.')
+
+
+def check_detection_cap(cap: int | None, detects: bool) -> None:
+    if cap and not detects:
+        raise UserError('--max-detections is for detectors, and this model labels every pixel. Leave it out.')

@@ -28,6 +28,7 @@ from swin_dense.apis.recipe import choose, chosen_config, hardware_of, slow_down
 from swin_dense.compat.failures import explain_model_failures
 from swin_dense.config.bands import fit_bands, follow_checkpoint
 from swin_dense.config.data import fit_channel_order, fit_evaluation, folders, read_data, use_folder
+from swin_dense.config.mirror import warn_if_mirroring
 from swin_dense.config.own_data import annotation_digest, check_own_data
 from swin_dense.config.plan import Batch, plan_batch, plan_length
 from swin_dense.config.read import read_config
@@ -45,7 +46,7 @@ from swin_dense.engine.report import write_json
 from swin_dense.engine.resume import check_resumable, warn_if_inexact
 from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
 from swin_dense.engine.work_dir import CONFIG, claim_for_training
-from swin_dense.errors import UserError, logger
+from swin_dense.errors import UserError, check_detection_cap, logger
 from swin_dense.files import make_folder
 from swin_dense.inference.model import score_in_tiles
 from swin_dense.weights.read import Checkpoint, read_checkpoint
@@ -149,8 +150,7 @@ def _apply_options(config: Config, options: TrainOptions, previous: Checkpoint |
             config[name] = getattr(options, name)
     if options.image_size:
         set_image_size(config, options.image_size)
-    if config.get('max_detections') and config.default_scope == 'mmseg':
-        raise UserError('max_detections is for detectors, and this model gives label maps.')
+    check_detection_cap(config.get('max_detections'), config.default_scope == 'mmdet')
     config.randomness = {'seed': 0} | dict(config.get('randomness') or {})
     if options.seed is not None:
         config.randomness.seed = options.seed
@@ -247,6 +247,7 @@ def _read_data(
         task.fit_classes(config, len(spec.classes))
         task.fit_training_data(config, spec)
         warn_if_vanishing(config, spec)
+        warn_if_mirroring(config, spec.classes)
         if previous:
             follow_checkpoint(config, previous, training=True)
         else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from swin_dense.config.mirror import mirrored_classes
 from swin_dense.config.recipe import Recipe
 from swin_dense.data.bands import fit_reader
 from swin_dense.data.spec import DatasetSpec
@@ -40,6 +41,7 @@ _STEP_PIXELS = 400**2  # on a CPU
 _ENOUGH = {'objects': 16, 'semantic': 6}
 _ENLARGED = {'objects': 1, 'semantic': 4 / 3}  # if need be, whatever the budget: crops cost the same at any scale
 _BYTES_PER_PIXEL = {'objects': 5000, 'semantic': 12000}  # generous estimates of a training step's memory
+_CACHE_MB = 900
 _PASSES = 20  # over the training pixels
 
 
@@ -59,6 +61,7 @@ def choose_recipe(spec: DatasetSpec, hardware: Hardware) -> tuple[Recipe, dict[s
     reasons = [('Model', f'{budget.config}, since the labels are {spec.task}; {why}.')]
     detail = finest_detail(spec) * _median_size(spec)[0]  # in pixels
     reasons += _choose_size(recipe, spec, budget, kind, detail)
+    reasons += _choose_flips(recipe, spec)
     reasons += _choose_detection_cap(recipe, spec) if kind == 'objects' else ()
     if device == 'cpu':
         reasons += _choose_heads(recipe, spec, detail)
@@ -111,6 +114,12 @@ def _choose_size(recipe: Recipe, spec: DatasetSpec, budget: Budget, kind: str, d
     yield 'Size', f'{factor * long:.0f}x{factor * short:.0f}{crops}, since {seen}.'
 
 
+def _choose_flips(recipe: Recipe, spec: DatasetSpec) -> Reasons:
+    why = mirrored_classes(spec.classes)
+    recipe.flip = not why
+    yield 'Flips', f'none, since {why}.' if why else "left to right, since no class is named as another's mirror image."
+
+
 def _choose_detection_cap(recipe: Recipe, spec: DatasetSpec) -> Reasons:
     most = max(len(sample.instances) for samples in spec.splits.values() for sample in samples)
     if most > 66:
@@ -142,6 +151,10 @@ def _cheapen_steps(recipe: Recipe, spec: DatasetSpec, hardware: Hardware) -> Rea
     if not fit_reader([sample.path for sample in spec.splits['train']]).scaling:
         recipe.frozen_stages = 2
         yield 'Frozen', 'the first two stages of the backbone, which leaves time for more steps.'
+    whole, seen = math.prod(_median_size(spec)), _pixels(recipe, spec)[1]
+    if whole > 4 * seen:
+        recipe.cache_mb = _CACHE_MB
+        yield 'Loading', f'up to {_CACHE_MB} MB of images stay decoded, since each is {whole / seen:.0f} inputs large.'
     recipe.bf16 = hardware.native_bf16
     yield 'Precision', 'bf16, which this CPU computes faster.' if recipe.bf16 else 'fp32, as this CPU lacks bf16.'
 

@@ -26,6 +26,7 @@ class Recipe:
     scale: tuple[int, int] | None = None  # the long and the short side to fit images into; None keeps their pixels
     crop: int | None = None
     tile: int | None = None
+    flip: bool = True  # left to right
     anchors: list[int] | None = None  # for mmdet's proposal network
     rois: int | None = None  # in each training image, for the lean heads
     fine: bool = False  # logits at half the image's size
@@ -33,6 +34,7 @@ class Recipe:
     max_detections: int | None = None
     batch_size: int = 2
     workers: int = 0
+    cache_mb: int = 0  # of decoded training images
     with_cp: bool = False
     bf16: bool = False  # on a CPU; an accelerator takes it by itself
     steps: int = 300
@@ -92,7 +94,10 @@ def _fine_tune(config: Config, recipe: Recipe) -> None:
 
 def _pipelines(recipe: Recipe, semantic: bool) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     read, pack = dict(type='ReadImage'), dict(type='PackSegInputs' if semantic else 'PackDetInputs')
-    training: list[dict[str, Any]] = [read, dict(type='LoadLabelMap' if semantic else 'LoadObjects')]
+    training: list[dict[str, Any]] = [dict(read), dict(type='LoadLabelMap' if semantic else 'LoadObjects')]
+    if recipe.cache_mb:
+        training[0].update(cache_mb=recipe.cache_mb)
+        training[1].update({'cache_mb': recipe.cache_mb // 3} if semantic else {})
     testing: list[dict[str, Any]] = [read]
     if recipe.scale:
         long, short = recipe.scale
@@ -104,7 +109,9 @@ def _pipelines(recipe: Recipe, semantic: bool) -> tuple[list[dict[str, Any]], li
         testing.append(dict(type='Resize', scale_factor=1.0, keep_ratio=True))
     if recipe.crop:
         training.append(dict(type='ClassCrop' if semantic else 'ObjectCrop', crop_size=(recipe.crop, recipe.crop)))
-    return [*training, dict(type='RandomFlip', prob=0.5), pack], [*testing, pack]
+    if recipe.flip:
+        training.append(dict(type='RandomFlip', prob=0.5))
+    return [*training, pack], [*testing, pack]
 
 
 def follow_trained_model(recipe: Recipe, trained: Checkpoint, name: str) -> None:

@@ -1,6 +1,7 @@
 """A split of a data folder as an mmengine data set."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -84,25 +85,46 @@ class FolderDataset(BaseDataset):
         ]
 
 
+class DecodedFiles:
+    """Keeps arrays until `megabytes` are full. Under shuffling, replacing older ones would gain nothing."""
+
+    def __init__(self, megabytes: int) -> None:
+        self.room, self.kept = megabytes * 2**20, dict[str, np.ndarray]()
+
+    def read(self, path: str, decode: Callable[[Any], np.ndarray]) -> np.ndarray:
+        if path not in self.kept:
+            if (array := decode(path)).nbytes > self.room:
+                return array
+            self.room, self.kept[path] = self.room - array.nbytes, array
+        return self.kept[path].copy()  # Later transforms may work in place.
+
+
 @TRANSFORMS.register_module()
 class ReadImage(BaseTransform):
     """Read `img_path`, or take `img`, as an upright array. mmdet's and mmseg's configs expect the order 'bgr'.
 
-    The other arguments are those of `Reader`, which training fits to the images.
+    Up to `cache_mb` of decoded images stay in memory. The other arguments are those of `Reader`, which training fits.
     """
 
     def __init__(
-        self, channel_order: str = 'rgb', to_float32: bool = False, scaling: dict | None = None, force_rgb: bool = False
+        self,
+        channel_order: str = 'rgb',
+        to_float32: bool = False,
+        scaling: dict | None = None,
+        force_rgb: bool = False,
+        cache_mb: int = 0,
     ) -> None:
         if channel_order not in ('rgb', 'bgr'):
             raise UserError(f"ReadImage takes channel_order='rgb' or 'bgr', not {channel_order!r}.")
-        self.channel_order, self.to_float32 = channel_order, to_float32
+        self.channel_order, self.to_float32, self.files = channel_order, to_float32, DecodedFiles(cache_mb)
         self.reader = Reader.of({'scaling': scaling, 'force_rgb': force_rgb})
         if channel_order == 'bgr' and self.reader.channels != 3:
             raise UserError(f"ReadImage cannot give {self.reader.kind} in channel_order='bgr'. Use 'rgb'.")
 
     def transform(self, results: dict) -> dict:
-        image = self.reader.scale(self.reader.read(results['img'] if 'img' in results else results['img_path']))
+        read = self.reader.read
+        image = read(results['img']) if 'img' in results else self.files.read(results['img_path'], read)
+        image = self.reader.scale(image)
         image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if self.channel_order == 'bgr' else image
         results['img'] = image.astype(np.float32) if self.to_float32 else image
         height, width = results['img_shape'] = results['ori_shape'] = image.shape[:2]

@@ -6,7 +6,7 @@ from mmcv.transforms import BaseTransform
 from mmseg.registry import DATASETS, TRANSFORMS
 
 from swin_dense.data.spec import Sample
-from swin_dense.engine.dataset import FolderDataset
+from swin_dense.engine.dataset import DecodedFiles, FolderDataset
 
 
 @DATASETS.register_module()
@@ -22,6 +22,10 @@ class SemanticFolder(FolderDataset):
 class LoadLabelMap(BaseTransform):
     """In place of mmseg's `LoadAnnotations`: reads the mask as the check of its folder understood it."""
 
+    def __init__(self, cache_mb: int = 0) -> None:
+        self.files = DecodedFiles(cache_mb)
+
     def transform(self, results: dict) -> dict:
-        results.update(gt_seg_map=results.pop('label_mapping').read(results['seg_map_path']), seg_fields=['gt_seg_map'])
+        labels = self.files.read(results['seg_map_path'], results.pop('label_mapping').read)
+        results.update(gt_seg_map=labels, seg_fields=['gt_seg_map'])
         return results

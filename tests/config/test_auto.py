@@ -2,6 +2,7 @@
 # ruff: noqa: E501
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,22 @@ import pytest
 from PIL import Image
 
 from swin_dense import UserError, load
-from swin_dense.apis.build import build_model
+from swin_dense.apis.build import build_dataset, build_model
 from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.export import export
 from swin_dense.apis.tiling import predict_tiled
 from swin_dense.apis.train import train
 from swin_dense.cli.main import main
 from swin_dense.config.auto import Hardware, choose_recipe
+from swin_dense.config.data import use_folder
 from swin_dense.config.read import read_config
 from swin_dense.config.recipe import Recipe, recipe_config
 from swin_dense.config.size import set_image_size
 from swin_dense.data.discover import read_folder
 from swin_dense.data.spec import DatasetSpec, Instance, Sample
 from swin_dense.data.statistics import finest_detail
+from swin_dense.data.synthetic import make_instances, make_semantic
+from swin_dense.engine.dataset import DecodedFiles
 from tests.processes import assert_identical, read
 
 
@@ -173,3 +177,29 @@ def test_a_config_in_which_the_objects_vanish_is_warned_of(tiny, trained, tmp_pa
 def test_without_a_config_the_data_must_be_named():
     with pytest.raises(UserError, match='--data'):
         train()
+
+
+@pytest.mark.parametrize(('task', 'megabytes'), [('det', 3), ('seg', 3), ('seg', 900)])
+def test_images_that_stay_decoded_give_the_same_samples(tmp_path, task, megabytes):
+    folder = (make_instances if task == 'det' else make_semantic)(tmp_path, train=3, val=1, size=(700, 900))
+    spec, samples = read_folder(folder), []
+    recipe = choose_recipe(spec, Hardware())[0]
+    assert recipe.cache_mb
+    for cache_mb in (0, megabytes):
+        config = recipe_config(replace(recipe, cache_mb=cache_mb))
+        use_folder(config, folder, {}, ('train',), {})
+        dataset = build_dataset(config, 'train', spec)
+        np.random.seed(0)
+        items = [dataset[index % 3] for index in range(7)]
+        labels = [x.gt_instances.bboxes.tensor if task == 'det' else x.gt_sem_seg.data for x in (item['data_samples'] for item in items)]  # fmt: skip
+        samples.append([*(item['inputs'] for item in items), *labels])
+    assert all(map(np.array_equal, *samples))
+    assert len(dataset.pipeline.transforms[0].files.kept) == (1 if megabytes == 3 else 3)
+
+
+def test_a_transform_cannot_spoil_a_kept_image():
+    files = DecodedFiles(1)
+    for _ in range(3):
+        image = files.read('a.png', lambda _: np.ones(4))
+        assert image.all()
+        image[:] = 0
