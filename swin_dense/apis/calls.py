@@ -10,7 +10,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal
 
-from swin_dense.apis.load import device_name
 from swin_dense.compat.noise import hide_known_warnings
 from swin_dense.compat.opencv import explain_missing_libraries
 from swin_dense.errors import UserError, check_counts
@@ -128,8 +127,6 @@ def _as_command(arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     options = {name: _plain(value) for name, value in arguments.items() if value is not None or name == 'config'}
     if reading := {name: options.pop(name) for name in _READING if name in options}:
         options['data_options'] = reading
-    if 'device' in options:
-        options['device'] = device_name(options['device'])
     hide_known_warnings()
     with naming_arguments(set(arguments)), explain_missing_libraries():
         check_counts(**{name: options.get(name) for name in _COUNTS}, tile=options.get('tile') or None)

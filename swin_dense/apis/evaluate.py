@@ -16,7 +16,7 @@ from PIL import Image
 from swin_dense.apis.build import build_dataset, build_loaders, build_trained_model, building, check_task
 from swin_dense.apis.export_scoring import ExportedNetwork, stand_ins
 from swin_dense.apis.load import is_exported
-from swin_dense.apis.tiling import MIN_TILE
+from swin_dense.apis.tiling import check_tiling
 from swin_dense.config.bands import reader_of
 from swin_dense.config.data import PARTS, fit_evaluation, folders, read_data, use_folder
 from swin_dense.config.keys import check_keys
@@ -33,7 +33,7 @@ from swin_dense.engine.predictions import write_predictions, write_submission
 from swin_dense.engine.report import ReportHook
 from swin_dense.engine.runner import Job, SwinRunner, needs_full_outputs
 from swin_dense.engine.work_dir import claim_for_pictures, claim_for_testing, picture_name
-from swin_dense.errors import UserError, logger
+from swin_dense.errors import UserError, check_detection_cap, logger
 from swin_dense.files import OutputFolder
 from swin_dense.inference.model import score_in_tiles
 from swin_dense.inference.result import JPEG_QUALITY
@@ -66,8 +66,7 @@ def evaluate(
     config, checkpoint = (config, checkpoint) if checkpoint else (None, config)
     if not checkpoint or str(checkpoint).endswith('.py'):
         raise UserError('Name the checkpoint to score, such as best.pth. A config goes before it, and may be left out.')
-    if tile and tile < MIN_TILE:
-        raise UserError(f'Give --tile at least {MIN_TILE} pixels, or 0 for whole images, not {tile}.')
+    check_tiling(tile or None)
     exported = weights = None
     with logging_to():
         if is_exported(checkpoint, runtime):
@@ -78,8 +77,7 @@ def evaluate(
             settings, weights = _read_settings(config, checkpoint, data, data_options or {}, cfg_options or {})
     settings.update({key: x for key, x in {'max_detections': max_detections, 'tile': tile}.items() if x is not None})
     detects = settings.default_scope == 'mmdet'
-    if max_detections and not detects:
-        raise UserError('--max-detections is for detectors, and this model labels every pixel. Leave it out.')
+    check_detection_cap(max_detections, detects)
     run = settings.get('work_dir') or Path('work_dirs', settings.experiment_name)
     folder, target, level = Path(work_dir or Path(run, 'test')), choose_device(device), settings.get('log_level')
     precision = check_precision(precision or settings.get('precision') or 'fp32')

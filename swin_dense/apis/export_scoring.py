@@ -73,7 +73,7 @@ class ExportedNetwork(torch.nn.Module):
             raise UserError(f'The settings of {path} are fixed, so it takes no config. Name the file alone.')
         for name in filter(refused.get, refused):
             raise UserError(f'The settings of {path} are fixed, so --{name.replace("_", "-")} needs the checkpoint.')
-        self.model = load_exported(Path(path).expanduser(), str(device or 'cpu'), precision, runtime)
+        self.model = load_exported(Path(path).expanduser(), device, precision, runtime)
         self.shown = {'runtime': self.model.runtime, 'precision': precision or self.model.description.precision}
         self.anchor = torch.nn.Parameter(torch.zeros(0))  # by which the runner tells the device
 

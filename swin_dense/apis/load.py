@@ -4,7 +4,6 @@ Each kind imports its own libraries, so that an ONNX file runs without PyTorch.
 """
 
 from collections.abc import Mapping
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,12 +36,7 @@ def load(
     """
     hide_known_warnings()
     with naming_arguments(('config', 'device', 'cfg_options', 'precision', 'runtime')), explain_missing_libraries():
-        return load_model(checkpoint, config, device_name(device), cfg_options, precision, runtime)
-
-
-def device_name(device: Any) -> Any:
-    """A number is a GPU's. Left as it is, 0 would pass for no device, and might run on the CPU."""
-    return f'cuda:{device}' if isinstance(device, Integral) else device
+        return load_model(checkpoint, config, device, cfg_options, precision, runtime)
 
 
 def load_model(
@@ -62,7 +56,7 @@ def load_model(
         raise UserError(f'The settings of {checkpoint} are fixed. Give --config and --cfg-options to export instead.')
     from swin_dense.inference.export.runtime import load_exported
 
-    return load_exported(Path(checkpoint).expanduser(), str(device or 'cpu'), precision, runtime)
+    return load_exported(Path(checkpoint).expanduser(), device, precision, runtime)
 
 
 def is_exported(checkpoint: str | PathLike[str], runtime: str | None) -> bool:

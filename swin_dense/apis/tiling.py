@@ -21,7 +21,7 @@ from swin_dense.errors import UserError
 from swin_dense.inference.result import Result
 from swin_dense.rle import Rle, decode_crop, encode_crop
 
-MIN_TILE = 32
+_MIN_TILE = 32
 _SAME_OBJECT = 0.5  # IoU inside the shared strip
 _EDGE = 0.02  # a box that ends within this share of the tile from a seam is taken to be cut by it
 _WORTH_A_TILE = 0.2  # the score from which a cut object gets a further tile
@@ -55,9 +55,9 @@ class _Piece:
         return canvas
 
 
-def check_tiling(size: int, overlap: float) -> None:
-    if size < MIN_TILE:
-        raise UserError(f'A tile of {size} pixels is too small. Give --tile at least {MIN_TILE}; 800 is typical.')
+def check_tiling(size: int | None, overlap: float = 0.25) -> None:
+    if size is not None and size < _MIN_TILE:
+        raise UserError(f'A tile of {size} pixels is too small. Give --tile at least {_MIN_TILE}; 800 is typical.')
     if not (isinstance(overlap, Real) and 0.05 <= overlap <= 0.5):
         raise UserError(f'--tile-overlap is a share of the tile, from 0.05 to 0.5, but is {overlap!r}.')
 

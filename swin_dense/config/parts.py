@@ -1,7 +1,6 @@
 """What the classes that a config names can tell about it, and the fitting to new classes that both tasks share."""
 
 import inspect
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from mmengine.config import Config
 from mmengine.registry import Registry
 
 from swin_dense.config.tree import sections
-from swin_dense.errors import UserError
+from swin_dense.errors import UserError, logger
 
 Section = dict[str, Any]
 _COUNTS = ('num_classes', 'num_things_classes')
@@ -56,7 +55,7 @@ def fit_class_weights(head: Section, before: int | None, count: int) -> None:
             if len(weights) - spare != before:
                 raise UserError(f'{key}.class_weight has {len(weights)} entries, but needs {count + spare}.')
             if len(own := set(weights[:before])) > 1:
-                logging.getLogger('swin_dense').warning(
+                logger.warning(
                     f'{key}.class_weight is for {before} other classes, so the {count} classes weigh the same.'
                 )
             loss['class_weight'] = [own.pop() if len(own) == 1 else 1.0] * count + list(weights[before:])

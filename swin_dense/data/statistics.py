@@ -35,17 +35,22 @@ def spread(values: np.ndarray) -> dict[str, float] | None:
     return dict(zip(_PERCENTILES, np.percentile(values, list(_PERCENTILES.values())).round(4).tolist(), strict=True))
 
 
-def _object_statistics(samples: Sequence[Sample], classes: list[str]) -> dict[str, Any]:
-    counts = Counter(item.label for sample in samples for item in sample.instances)
-    images = Counter(label for sample in samples for label in {item.label for item in sample.instances})
+def _object_columns(samples: Sequence[Sample]) -> tuple[np.ndarray, ...]:
+    """For each object but crowds: the side of a square as large as its box, its area, its image's side, its label."""
     rows = (
-        (*item.box, item.area, max(sample.width, sample.height))
+        (*item.box, item.area, max(sample.width, sample.height), item.label)
         for sample in samples
         for item in sample.instances
         if not item.crowd
     )
-    x1, y1, x2, y2, areas, long_sides = np.fromiter(chain.from_iterable(rows), float).reshape(-1, 6).T
-    sides = np.sqrt((x2 - x1) * (y2 - y1))
+    x1, y1, x2, y2, *others = np.fromiter(chain.from_iterable(rows), float).reshape(-1, 7).T
+    return np.sqrt((x2 - x1) * (y2 - y1)), *others
+
+
+def _object_statistics(samples: Sequence[Sample], classes: list[str]) -> dict[str, Any]:
+    counts = Counter(item.label for sample in samples for item in sample.instances)
+    images = Counter(label for sample in samples for label in {item.label for item in sample.instances})
+    sides, areas, long_sides, _ = _object_columns(samples)
     bands = np.bincount(np.digitize(areas, _COCO_BANDS), minlength=3).tolist()
     return {
         'objects': counts.total(),
@@ -53,7 +58,7 @@ def _object_statistics(samples: Sequence[Sample], classes: list[str]) -> dict[st
         'images_without_objects': sum(not sample.instances for sample in samples),
         'most_objects_in_an_image': max((len(sample.instances) for sample in samples), default=0),
         'object_sizes': {
-            'side': spread(sides),  # of the square with the box's area
+            'side': spread(sides),
             'share_of_long_side': spread(sides / long_sides),
             **dict(zip(('small', 'medium', 'large'), bands, strict=True)),
         },
@@ -108,15 +113,9 @@ def finest_detail(spec: DatasetSpec) -> float:
 
 
 def _finest_objects(samples: Sequence[Sample]) -> float:
-    rows = (
-        (*item.box, item.label, max(sample.width, sample.height))
-        for sample in samples
-        for item in sample.instances
-        if not item.crowd
-    )
-    x1, y1, x2, y2, labels, long_sides = np.fromiter(chain.from_iterable(rows), float).reshape(-1, 6).T
+    sides, _, long_sides, labels = _object_columns(samples)
     if not len(labels):
         return 1.0
-    shares, (classes, counts) = np.sqrt((x2 - x1) * (y2 - y1)) / long_sides, np.unique(labels, return_counts=True)
+    shares, (classes, counts) = sides / long_sides, np.unique(labels, return_counts=True)
     medians = [np.median(shares[labels == label]) for label in classes[counts >= _FEWEST_OBJECTS]]
     return float(max(min([np.percentile(shares, 10), *medians]), 1e-4))

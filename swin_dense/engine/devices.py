@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ _LESS_MEMORY = (
 _host_groups: list[Any] = []
 
 
-def choose_device(name: str | torch.device | None) -> torch.device:
+def choose_device(name: str | int | torch.device | None) -> torch.device:
+    """A number is a GPU's."""
+    name = f'cuda:{name}' if isinstance(name, Integral) else name
     try:
         device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or 'cpu')
         if device.type != 'cpu' and device.index is None:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from swin_dense.apis.tiling import check_tiling, join_tiles
 from swin_dense.data.bands import Reader
 from swin_dense.data.spec import Kind
-from swin_dense.errors import UserError, check_counts, logger
+from swin_dense.errors import UserError, check_counts, check_detection_cap, logger
 from swin_dense.inference.inputs import (
     INPUT_ERRORS,
     Input,
@@ -46,7 +46,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_counts(max_detections=self.max_detections, batch_size=self.batch_size, tile=self.tile or None)
-        check_tiling(self.tile or sys.maxsize, self.tile_overlap)
+        check_tiling(self.tile or None, self.tile_overlap)
         threshold = self.score_threshold
         if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
             raise UserError(f'--score-threshold must be from 0 to 1, not {threshold!r}.')
@@ -136,8 +136,7 @@ class Run:
 
     def __init__(self, model: BaseModel, options: Options) -> None:
         self.model, self.options, cap = model, options, options.max_detections
-        if model.task == 'semantic' and cap:
-            raise UserError('--max-detections is for detectors, and this model labels every pixel. Leave it out.')
+        check_detection_cap(cap, model.task != 'semantic')
         if model.task == 'semantic' and options.score_threshold:
             logger.warning('--score-threshold drops nothing here, since this model labels every pixel.')
         self.network = model.with_cap(cap) if cap and cap > (model.detection_cap or cap) else model

@@ -1,6 +1,5 @@
 """Loading a checkpoint of any known layout into a backbone, a classifier or a whole model."""
 
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from swin_dense.errors import UserError
+from swin_dense.errors import UserError, logger
 from swin_dense.weights.adapt import embedding_as_grid, resize, spread_channels
 from swin_dense.weights.classes import carry_classes, match_classes
 from swin_dense.weights.layouts import Weights, backbone_of, from_official, to_official
@@ -114,7 +113,6 @@ def _words(*keys: str) -> set[str]:
 
 
 def _say(report: Report) -> None:
-    logger = logging.getLogger('swin_dense')
     (logger.info if logger.handlers else print)(str(report))
 
 

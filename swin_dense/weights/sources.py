@@ -1,14 +1,13 @@
 """From a path, URL, hub address or zoo name to a file on this machine. Importing needs the standard library only."""
 
 import hashlib
-import logging
 import os
 import re
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from swin_dense.errors import UserError
+from swin_dense.errors import UserError, logger
 from swin_dense.files import cache_folder
 from swin_dense.weights.zoo import MODELS, UNRELEASED, imagenet_source
 
@@ -52,7 +51,7 @@ def resolve(checkpoint: Source) -> Path:
         except UserError as error:
             if not (mirror := _hub_mirror(place)):
                 raise DownloadError(str(error)) from error
-            logging.getLogger('swin_dense').info(f'Cannot download {place}, so the same weights come from {mirror}.')
+            logger.info(f'Cannot download {place}, so the same weights come from {mirror}.')
             try:
                 return resolve(mirror)
             except DownloadError as second:

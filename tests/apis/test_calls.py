@@ -5,6 +5,7 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+import torch
 
 import swin_dense
 from swin_dense.errors import UserError
@@ -56,13 +57,12 @@ def test_an_argument_of_another_type_is_named(name, options, message):
         getattr(swin_dense, name)('upernet_swin_t_lite' if name == 'train' else 'best.pth', **options)
 
 
-def test_a_number_names_a_gpu(monkeypatch):
-    devices = []
-    monkeypatch.setattr('swin_dense.apis.load.load_model', lambda *arguments: devices.append(arguments[2]))
-    monkeypatch.setattr('swin_dense.apis.train.train', lambda **options: devices.append(options['device']))
-    swin_dense.load('best.pth', device=0)
-    swin_dense.train(device=0)
-    assert devices == ['cuda:0'] * 2
+@pytest.mark.skipif(torch.cuda.is_available(), reason='needs a machine without a GPU')
+def test_a_number_names_a_gpu(tiny, trained, tmp_path):
+    with pytest.raises(UserError, match='device cuda:0'):
+        swin_dense.load(trained['seg'] / 'last.pth', device=0)
+    with pytest.raises(UserError, match='device cuda:0'):
+        swin_dense.train(**tiny['seg'] | dict(work_dir=tmp_path, device=0))
 
 
 def test_a_run_from_python_speaks_of_arguments(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """An exported file as a function from images to results, without PyTorch."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -51,13 +52,14 @@ class OnnxModel(BaseModel):
 
 
 def load_exported(
-    path: Path, device: str = 'cpu', precision: str | None = None, runtime: str | None = None
+    path: Path, device: object = None, precision: str | None = None, runtime: str | None = None
 ) -> OnnxModel:
     if not path.is_file():
         raise UserError(f'There is no file {path}. Write one with `swin-dense export`.')
     if precision not in (None, 'fp32', 'bf16', 'int8'):
         raise UserError(f'An exported file runs in fp32, bf16 or int8, not in --precision {precision}.')
-    model = OnnxModel(open_session(path, runtime, device, precision), str(path))
+    name = f'cuda:{device}' if isinstance(device, Integral) else str(device or 'cpu')
+    model = OnnxModel(open_session(path, runtime, name, precision), str(path))
     if precision and (precision == 'int8') != (model.description.precision == 'int8'):
         raise UserError(
             f'{path} was exported in {model.description.precision}, so it cannot run in {precision}. '
