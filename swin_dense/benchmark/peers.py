@@ -1,6 +1,7 @@
 """What a user would otherwise train: a U-Net, or torchvision's Faster or Mask R-CNN, on an ImageNet ResNet-18.
 
-Both take an ordinary recipe: AdamW with warm-up and cosine decay, flips and varied scales, in float32.
+Both take an ordinary recipe: AdamW with warm-up and cosine decay, flips and varied scales. Like our side, they
+compute in bf16 where the device has instructions for it.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
@@ -24,6 +26,7 @@ from swin_dense.data.spec import DatasetSpec, Sample, ignore_index
 from swin_dense.det.metric import DetectionMetric
 from swin_dense.engine.metric import Scores
 from swin_dense.inference.result import Result
+from swin_dense.ops.modes import has_native_bf16
 from swin_dense.rle import decode_crop, encode_crop, resized_rle
 from swin_dense.seg.metric import SemanticMetric
 from swin_dense.weights.layouts import Weights
@@ -72,6 +75,12 @@ class Peer:
         self.network.eval()
         return steps
 
+    def mix_precision(self, *parts: nn.Module) -> None:
+        """Their outputs return to float32, since torchvision would otherwise round the boxes to bf16 too."""
+        for part in parts if has_native_bf16(self.device) else ():
+            part.forward = torch.autocast(self.device.type, torch.bfloat16)(part.forward)  # type: ignore[method-assign]
+            part.register_forward_hook(lambda _, __, outputs: tree_map_only(Tensor, Tensor.float, outputs))
+
     def _shuffled(self) -> Iterator[int]:
         count = len(self.spec.splits['train'])
         while True:
@@ -90,6 +99,7 @@ class UNet(Peer):
         network = smp.Unet('resnet18', encoder_weights=None, classes=len(spec.classes))
         network.encoder.load_state_dict(dict(resnet))
         self.network, self.ignored = network.to(memory_format=torch.channels_last), ignore_index(len(spec.classes))
+        self.mix_precision(network)
         self.dice = smp.losses.DiceLoss('multiclass', ignore_index=self.ignored)
 
     def read(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
@@ -146,7 +156,9 @@ class RCNN(Peer):
             max_size=640,
             box_batch_size_per_image=128,
             box_detections_per_img=max_detections,
-        )
+        ).to(memory_format=torch.channels_last)
+        heads = self.network.rpn.head, self.network.roi_heads.box_head, self.network.roi_heads.mask_head
+        self.mix_precision(backbone, *(head for head in heads if head is not None))
 
     def read(self, sample: Sample) -> tuple[np.ndarray, dict[str, Tensor], list]:
         image, items = _shrunk(sample), [item for item in sample.instances if not item.crowd]
