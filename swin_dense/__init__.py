@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from swin_dense.swin.classifier import SwinClassifier
     from swin_dense.weights.load import load_weights
 
-__version__ = '0.2.0'
+__version__ = '0.2.1'
 __all__ = ['Result', 'SwinClassifier', 'UserError', 'evaluate', 'export', 'load', 'load_weights', 'train']
 
 _HOMES = {

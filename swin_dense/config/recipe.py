@@ -14,7 +14,6 @@ from swin_dense.weights.zoo import MODELS
 
 _LITE = {'mmdet': 'cascade_swin_t_lite', 'mmseg': 'upernet_swin_t_lite'}
 _JITTER = (0.8, 1.25)
-_TEST_FACTOR = 1.2  # Testing a little larger than training places boxes more exactly.
 
 
 @dataclass
@@ -100,11 +99,9 @@ def _pipelines(recipe: Recipe, semantic: bool) -> tuple[list[dict[str, Any]], li
         training[1].update({'cache_mb': recipe.cache_mb // 3} if semantic else {})
     testing: list[dict[str, Any]] = [read]
     if recipe.scale:
-        long, short = recipe.scale
-        jitter = dict(type='RandomResize', ratio_range=_JITTER) if recipe.crop else dict(type='Resize')
-        training.append(jitter | dict(scale=(long, short), keep_ratio=True))
-        factor = 1 if semantic or recipe.crop else _TEST_FACTOR
-        testing.append(dict(type='Resize', scale=(round(factor * long), round(factor * short)), keep_ratio=True))
+        resize = dict(type='Resize', scale=tuple(recipe.scale), keep_ratio=True)
+        training.append(resize | (dict(type='RandomResize', ratio_range=_JITTER) if recipe.crop else {}))
+        testing.append(resize)  # A short run learns the objects' sizes too, so a larger test size mostly costs AP.
     else:  # mmdet's heads ask by how much an image was scaled.
         testing.append(dict(type='Resize', scale_factor=1.0, keep_ratio=True))
     if recipe.crop:
