@@ -30,6 +30,7 @@ _JITTER = (0.1, 0.15)  # standard deviations of a labelled box's centre, in its 
 _JITTERED_SHARE = 0.25  # of the RoIs
 _USELESS, _PERFECT = 0.4, 0.9  # the IoUs that are taught the scores 0 and 1
 _SCORE_WEIGHT = 2
+_RARITY_POWER = -0.6  # of a class's count in an image
 _NEVER = -1e4  # a logit
 
 
@@ -71,19 +72,28 @@ class LeanRPNHead(RPNHead):
         logits, deltas = by_anchor(cls_scores, 1)[..., 0].float(), by_anchor(bbox_preds, 4).float()
         matches = [nearest_anchors(anchors, image.bboxes, self.settings.positives) for image in images]
         places = torch.cat([index * len(anchors) + chosen for index, (chosen, _) in enumerate(matches)])
-        truth = torch.cat([image.bboxes[objects] for image, (_, objects) in zip(images, matches, strict=True)])
+        owners = [(image, objects) for image, (_, objects) in zip(images, matches, strict=True)]
+        truth = torch.cat([image.bboxes[objects] for image, objects in owners])
+        weights = torch.cat([rarity(image.labels[objects]) for image, objects in owners])
         boxes = self.bbox_coder.decode(anchors[places % len(anchors)], deltas.flatten(0, 1)[places])
 
         others = logits.flatten().index_fill(0, places, _NEVER).view_as(logits)
         hardest = others.topk(min(self.settings.negatives, len(anchors)), sorted=False).values.flatten()
         scores = torch.cat([logits.flatten()[places], hardest])
         fits = F.pad(_paired_overlaps(boxes, truth), (0, len(hardest)))
+        score_weights = F.pad(weights, (0, len(hardest)), value=1)
         count = max(len(places), self.settings.positives)
         return dict(
-            loss_rpn_cls=self.loss_cls(scores[:, None], fits[:, None], avg_factor=count),
+            loss_rpn_cls=self.loss_cls(scores[:, None], fits[:, None], score_weights, avg_factor=count),
             # Training in several processes waits for a gradient of every weight.
-            loss_rpn_bbox=self.loss_bbox(boxes, truth, avg_factor=count) if len(boxes) else boxes.sum(),
+            loss_rpn_bbox=self.loss_bbox(boxes, truth, weights, avg_factor=count) if len(boxes) else boxes.sum(),
         )
+
+
+def rarity(labels: Tensor) -> Tensor:
+    """Weights with a mean of 1, so that an image's many objects of one class do not drown its few of another."""
+    weights = labels.bincount()[labels] ** _RARITY_POWER
+    return weights / weights.mean()
 
 
 def nearest_anchors(anchors: Tensor, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -133,12 +143,11 @@ class LeanCascadeRoIHead(CascadeRoIHead):
         """
         jittered = proposals[:0]
         if len(image):
-            chances = (image.labels[:, None] == image.labels).sum(1) ** -0.75
-            objects = torch.multinomial(chances, math.ceil(_JITTERED_SHARE * self.settings.rois), replacement=True)
+            count = math.ceil(_JITTERED_SHARE * self.settings.rois)
+            objects = torch.multinomial(rarity(image.labels), count, replacement=True)
             jittered = _jittered(image.bboxes[objects])
         ranks = torch.arange(1, len(proposals) + 1, device=proposals.device)
-        order = (ranks * torch.rand(len(ranks), device=ranks.device)).argsort()
-        return torch.cat([jittered, proposals[order[: self.settings.rois - len(jittered)]].float()])
+        return torch.cat([jittered, proposals[_draw(1 / ranks, self.settings.rois - len(jittered))].float()])
 
     def _stage_losses(
         self, stage: int, x: Sequence[Tensor], boxes: list[Tensor], images: list[InstanceData]
@@ -167,7 +176,7 @@ class LeanCascadeRoIHead(CascadeRoIHead):
         for part, image in zip(boxes, images, strict=True):
             ious, objects, _, labels = _match(part, image)
             places = (ious >= 0.5).nonzero()[:, 0]
-            places = places[torch.randperm(len(places), device=places.device)[: self.settings.masks]]
+            places = places[_draw(rarity(labels[places]), self.settings.masks)]
             fields = dict(pos_priors=part, pos_assigned_gt_inds=objects, pos_gt_labels=labels)
             chosen.append(SimpleNamespace(**{name: values[places] for name, values in fields.items()}))
         logits = self._mask_forward(stage, x, bbox2roi([part.pos_priors for part in chosen]))['mask_preds'].float()
@@ -176,6 +185,11 @@ class LeanCascadeRoIHead(CascadeRoIHead):
 
     def _mask_forward(self, stage: int, x: Sequence[Tensor], rois: Tensor) -> dict[str, Tensor]:
         return super()._mask_forward(stage % len(self.mask_head), x, rois)
+
+
+def _draw(weights: Tensor, count: int) -> Tensor:
+    """Up to `count` different places. The heavier ones are the likelier."""
+    return (torch.rand_like(weights) / weights).argsort()[:count]
 
 
 def _jittered(boxes: Tensor) -> Tensor:

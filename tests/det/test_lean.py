@@ -9,7 +9,7 @@ from swin_dense.apis.build import build_model
 from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.export import export
 from swin_dense.apis.train import train
-from swin_dense.det.lean import nearest_anchors
+from swin_dense.det.lean import nearest_anchors, rarity
 from tests.helpers import randomise
 from tests.reduced import reduced_config, write_tiny_config
 from tests.test_configs import batch
@@ -32,6 +32,30 @@ def test_each_anchor_goes_to_the_nearest_object_that_claims_it(seed):
             claims[place] = min(claims.get(place, (np.inf,)), (far, number))
     found = dict(zip(*(x.tolist() for x in nearest_anchors(anchors, objects, 4)), strict=True))
     assert found == {place: number for place, (_, number) in claims.items()}
+
+
+def test_a_rare_class_weighs_more_and_the_total_stays():
+    weights = rarity(torch.tensor([7] * 32 + [2]))
+    assert weights.sum() == pytest.approx(33) and weights[-1] / weights[0] == pytest.approx(8)
+    torch.testing.assert_close(rarity(torch.tensor([0, 3, 3, 0])), torch.ones(4))
+
+
+def test_proposals_learn_more_from_an_object_whose_class_is_rare_in_its_image():
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        head = build_model(reduced_config('cascade_swin_t_lean')).rpn_head
+    corners = torch.tensor([[10.0, 10], [90, 10], [10, 90], [90, 90]])
+
+    def pulls(labels):
+        """On the boxes in the image's top left and bottom right quarters."""
+        sides = [40, 20, 10, 5, 3]
+        deltas = [torch.zeros(1, 4, side, side, requires_grad=True) for side in sides]
+        image = InstanceData(bboxes=torch.cat([corners, corners + 18], 1), labels=torch.tensor(labels))
+        losses = head.loss_by_feat([torch.zeros(1, 1, side, side) for side in sides], deltas, [image], [{}])
+        pull = torch.autograd.grad(losses['loss_rpn_bbox'], deltas[0])[0].abs()
+        return pull[..., :20, :20].sum().item(), pull[..., 20:, 20:].sum().item()
+
+    (first, last), (common, rare) = pulls([0, 0, 0, 0]), pulls([0, 0, 0, 1])
+    assert first == pytest.approx(last, rel=1e-3) and rare / common == pytest.approx(3**0.6, rel=1e-3)
 
 
 @pytest.mark.parametrize('name', ['cascade_swin_t_lite', 'cascade_swin_t_lean'])
