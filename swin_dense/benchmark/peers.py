@@ -149,7 +149,7 @@ class RCNN(Peer):
         self.name = 'Mask R-CNN' if self.with_masks else 'Faster R-CNN'
         backbone = resnet_fpn_backbone(backbone_name='resnet18', weights=None, norm_layer=FrozenBatchNorm2d)
         backbone.body.load_state_dict({key: value for key, value in resnet.items() if not key.startswith('fc.')})
-        self.network = (MaskRCNN if self.with_masks else FasterRCNN)(
+        self.network = network = (MaskRCNN if self.with_masks else FasterRCNN)(
             backbone,
             len(spec.classes) + 1,
             min_size=(288, 320, 352, 384),  # Prediction takes the last.
@@ -157,7 +157,7 @@ class RCNN(Peer):
             box_batch_size_per_image=128,
             box_detections_per_img=max_detections,
         ).to(memory_format=torch.channels_last)
-        heads = self.network.rpn.head, self.network.roi_heads.box_head, self.network.roi_heads.mask_head
+        heads = network.rpn.head, network.roi_heads.box_head, network.roi_heads.mask_head
         self.mix_precision(backbone, *(head for head in heads if head is not None))
 
     def read(self, sample: Sample) -> tuple[np.ndarray, dict[str, Tensor], list]:
