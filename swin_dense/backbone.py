@@ -18,9 +18,10 @@ from swin_dense.weights.zoo import imagenet_source
 with explain_missing_libraries():
     from mmengine.registry import MODELS
 
-    from swin_dense.compat.engine import repair_checkpoint_loading
+    from swin_dense.compat.engine import repair_checkpoint_loading, repair_operator_search
 
 repair_checkpoint_loading()
+repair_operator_search()
 
 # Arguments of mmdet's and mmseg's Swin that all published models leave at these values.
 _FIXED = {

@@ -67,3 +67,14 @@ def test_imports_point_downwards():
 def test_runs_without(code, blocked):
     prelude = f'import sys; sys.modules.update(dict.fromkeys({blocked.split()})); '
     subprocess.run([sys.executable, '-c', prelude + code], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_the_backbone_and_doctor_keep_to_the_syntax_of_compiled_mmcvs_python():
+    code = (
+        'import sys, swin_dense.backbone; from swin_dense.cli.main import main; main(["doctor"]); '
+        'print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("swin_dense.")), sep="|")'
+    )
+    files = subprocess.check_output([sys.executable, '-c', code], text=True).splitlines()[-1].split('|')
+    assert str(PACKAGE / 'backbone.py') in files
+    for file in files:
+        ast.parse(Path(file).read_text(), file, feature_version=(3, 10))

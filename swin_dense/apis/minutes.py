@@ -11,6 +11,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import all_gather_object
 from mmengine.optim import build_optim_wrapper
+from mmengine.utils.dl_utils import set_multi_processing
 from torch import Tensor
 
 from swin_dense.apis.build import build_loaders, building
@@ -32,6 +33,8 @@ _PROPOSALS_PER_OBJECT = 8  # that fit it, once the model has learnt
 def steps_in(minutes: float, started: float, config: Config, job: Job, accumulation: int) -> tuple[int, int]:
     """The steps that end the run `minutes` after it `started`, and the fewest steps between validations."""
     budget = 60 * minutes
+    with building(config, 'env_cfg'):  # Workers start as the runner's will. Python's own way runs the script again.
+        set_multi_processing(**config.get('env_cfg', {}).get('mp_cfg', {}))
     step = accumulation * _time_step(config, job, budget)
     validation = _WRITING_SECONDS + (_time_validation(job, budget) if 'val' in job.loaders else 0)
     step, validation, spent = all_gather_object((step, validation, time.monotonic() - started))[0]

@@ -1,12 +1,20 @@
 """Repairs to mmengine 0.10.7, for those who use the backbone under the stock Runner and `mmdet.apis`."""
 
 import os.path
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
+from mmengine.utils.dl_utils import misc
+
+
+def repair_operator_search() -> None:
+    """mmengine looks for mmcv's operators with `pkgutil.find_loader`, which Python 3.14 removed."""
+    misc.pkgutil = SimpleNamespace(find_loader=find_spec)
 
 
 def repair_checkpoint_loading() -> None:

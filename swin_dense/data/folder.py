@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 from xml.etree import ElementTree
 
 from swin_dense.data.bands import odd_images
@@ -23,7 +22,6 @@ BY_PRODUCT = re.compile(
     r'|_json/(img|label|label_viz)\.png$|_gt(fine|coarse)_(color|instance(train)?ids)\.png$'
     r'|\.overlay\.jpg$|\.labels\.(png|tif)$'
 )
-Result = TypeVar('Result')
 
 
 @dataclass(frozen=True)
@@ -147,7 +145,7 @@ class Folder:
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             raise UserError(f'{self.root / file} is cut short or is not UTF-8 XML ({error}). Save it again.') from error
 
-    def read_each(self, read: Callable[[Path], Result], paths: Sequence[Path]) -> list[Result | None]:
+    def read_each[Result](self, read: Callable[[Path], Result], paths: Sequence[Path]) -> list[Result | None]:
         """Apply `read` to image files, on threads. A file that cannot be read is reported and gives None."""
 
         def attempt(path: Path) -> Result | ImageError:

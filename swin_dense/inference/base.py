@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -29,7 +29,6 @@ from swin_dense.inference.threads import HELD_BYTES
 from swin_dense.inference.uncertainty import of_scores
 from swin_dense.wording import naming_arguments
 
-Item = TypeVar('Item')
 OnError = Callable[[Any, Exception], object]
 _ARGUMENTS = ('score_threshold', 'tile', 'tile_overlap', 'max_detections', 'batch_size', 'device', 'cfg_options')
 
@@ -220,7 +219,7 @@ class _Bar(tqdm):
     monitor_interval = 0  # or else tqdm starts a thread that never ends
 
 
-def _chunks(items: Iterable[Item], count: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def _chunks[Item](items: Iterable[Item], count: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Lists of `count` items, or fewer where they are large."""
     chunk: list[Item] = []
     for item in items:

@@ -6,12 +6,9 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import repeat
-from typing import TypeVar
 
 import numpy as np
 
-Item = TypeVar('Item')
-Made = TypeVar('Made')
 HELD_BYTES = 2**28  # of images that wait at any one stage, unless a single one is larger
 
 
@@ -25,7 +22,7 @@ def room_for(image: np.ndarray | None, most: int) -> int:
     return most if image is None else max(1, min(most, HELD_BYTES // image.nbytes))
 
 
-def mapped(
+def mapped[Item, Made](
     function: Callable[[Item], Made], items: Iterable[Item], threads: int, ahead: Callable[[Made], int]
 ) -> Generator[Made, None, None]:
     """`map` on other threads. From the latest result, `ahead` says how many more may be under way or waiting."""
@@ -43,7 +40,7 @@ def mapped(
         pool.shutdown(cancel_futures=True)
 
 
-def prefetched(items: Generator[Item, None, None], ahead: Callable[[Item], int]) -> Generator[Item, None, None]:
+def prefetched[Item](items: Generator[Item, None, None], ahead: Callable[[Item], int]) -> Generator[Item, None, None]:
     """Run a generator, which never yields None, on another thread."""
     steps = mapped(lambda _: next(items, None), repeat(0), 1, lambda item: 0 if item is None else ahead(item))
     with closing(items), closing(steps):

@@ -1,10 +1,14 @@
+import multiprocessing
+
 import pytest
 import torch
 
 from swin_dense.apis import minutes
 from swin_dense.apis.train import train
+from swin_dense.engine import loading
 from swin_dense.fast.det.mask_heads import FastFCNMaskHead
 from tests.processes import read
+from tests.reduced import reduced_config
 
 
 @pytest.mark.parametrize(('spent', 'steps'), [(0, 40), (6, 34), (500, 30)])
@@ -13,7 +17,7 @@ def test_starting_and_validating_count_but_leave_half_for_training(monkeypatch, 
     monkeypatch.setattr(minutes, '_time_validation', lambda *_: 200 - minutes._WRITING_SECONDS)
     monkeypatch.setattr(minutes.time, 'monotonic', lambda: 1 + 10 * spent)
     job = type('Job', (), {'loaders': {'val': None}})
-    assert minutes.steps_in(10, 1, None, job, 1) == (steps, steps)
+    assert minutes.steps_in(10, 1, reduced_config('upernet_swin_t_lite'), job, 1) == (steps, steps)
 
 
 def check_the_mask_heads_work(tiny, tmp_path, monkeypatch, device):
@@ -38,6 +42,14 @@ def check_the_mask_heads_work(tiny, tmp_path, monkeypatch, device):
 
 def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path, monkeypatch):
     check_the_mask_heads_work(tiny, tmp_path, monkeypatch, 'cpu')
+
+
+@pytest.mark.filterwarnings('ignore:Multi-processing start method')
+def test_the_timed_steps_fork_their_workers_as_training_does(tiny, tmp_path, monkeypatch):
+    multiprocessing.set_start_method('forkserver', force=True)  # Python's default, which cannot send a lambda
+    monkeypatch.setattr(loading, '_start_worker', lambda *_: None)
+    train(work_dir=tmp_path, minutes=1e-4, device='cpu', cfg_options={'train_dataloader.num_workers': 1}, **tiny['seg'])
+    assert read(tmp_path / 'last.pth')['training']['step'] == 1
 
 
 @pytest.mark.parametrize(('seconds', 'images'), [(0.01, 4), (30, 1)])

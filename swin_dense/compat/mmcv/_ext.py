@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from swin_dense.compat import operators, plain_operators
+from swin_dense.compat.engine import repair_operator_search
 from swin_dense.errors import UserError
+
+repair_operator_search()  # for programs that import mmdet or mmseg, and nothing of ours
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

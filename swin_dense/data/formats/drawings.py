@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pycocotools import mask as coco_mask
 
@@ -23,7 +23,6 @@ from swin_dense.errors import UserError
 from swin_dense.rle import decode_crop, to_rle
 
 BACKGROUND, IGNORE = '_background_', '__ignore__'  # labelme's names for an eraser and for unlabelled pixels
-Record = TypeVar('Record')
 
 
 @dataclass(slots=True)
@@ -44,7 +43,7 @@ def part_of(folder: Folder, place: str, image: Match) -> str | None:
     return folder.split_of(f'{parent_of(image.image or "")}/{place}')
 
 
-def read_shapes(records: Iterable[tuple[str, Record]], read: Callable[[Record], Shape]) -> list[Shape]:
+def read_shapes[Record](records: Iterable[tuple[str, Record]], read: Callable[[Record], Shape]) -> list[Shape]:
     """Apply `read` to each (place, record). It may raise BadObject."""
     shapes = []
     for at, record in records:
