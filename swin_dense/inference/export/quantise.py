@@ -28,6 +28,7 @@ def quantise(model: onnx.ModelProto, inputs: Iterator[dict[str, np.ndarray]]) ->
             op_types_to_quantize=_LAYERS,
             nodes_to_quantize=_inner_layers(model.graph),
             per_channel=True,
+            reduce_range=True,  # x86 processors without VNNI overflow on sums of products with 8-bit weights.
             activation_type=quantization.QuantType.QUInt8,
             # OpenVINO 2026.5 computes UperNet wrongly from quantised outputs, though ONNX Runtime would gain by them.
             extra_options={'OpTypesToExcludeOutputQuantization': _LAYERS, 'QuantizeBias': False},
