@@ -21,6 +21,7 @@ WARNINGS = (
     r'The arguments `dropout` in MultiheadAttention',
     r'`torch.cuda.amp.autocast.*is deprecated',
     r'This overload of addmm is deprecated',
+    r'Multi-processing start method `fork` is different from the previous setting `forkserver`',
     r'Setting (OMP|MKL)_NUM_THREADS',
     r'.*`torch.jit.(script|interface)\w*` is deprecated',
     r'`TorchScript` support for functional optimizers',

@@ -44,7 +44,6 @@ def test_the_timed_steps_give_the_mask_head_a_trained_models_work(tiny, tmp_path
     check_the_mask_heads_work(tiny, tmp_path, monkeypatch, 'cpu')
 
 
-@pytest.mark.filterwarnings('ignore:Multi-processing start method')
 def test_the_timed_steps_fork_their_workers_as_training_does(tiny, tmp_path, monkeypatch):
     multiprocessing.set_start_method('forkserver', force=True)  # Python's default, which cannot send a lambda
     monkeypatch.setattr(loading, '_start_worker', lambda *_: None)
