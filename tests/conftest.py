@@ -1,7 +1,15 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
+
+
+@pytest.fixture(scope='module', autouse=True)
+def quick_collections():
+    """mmengine collects garbage for each data set, and would take a second over the libraries' objects every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope='session')
@@ -41,6 +49,10 @@ def trained(tiny, tmp_path_factory):
     for task, options in tiny.items():
         train(work_dir=folder / task, iters=4, device='cpu', **options)
     return {task: folder / task for task in tiny}
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks
 
 
 def pytest_collection_modifyitems(items):

@@ -7,8 +7,9 @@ import torch
 CONTEXT = multiprocessing.get_context('forkserver')
 CONTEXT.set_forkserver_preload(['swin_dense.apis.train', 'swin_dense.det.task', 'swin_dense.seg.task'])
 _PROGRAM = """
-import multiprocessing, os, sys, torch
+import gc, multiprocessing, os, sys, torch
 from swin_dense.cli.main import main
+gc.freeze()
 os.setpgrp()
 os.environ.update(environment)
 multiprocessing.set_start_method('fork', force=True)

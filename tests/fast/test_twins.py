@@ -192,6 +192,8 @@ def test_any_head_keeps_losses_and_boxes_in_float32(name):
     for section in sections(config.model):
         section.update(dict.fromkeys(section.keys() & {'score_thr'}, 0) | dict.fromkeys(section.keys() & {'num'}, 12))
         section.update(dict.fromkeys(section.keys() & {'num_points'} if 'oversample_ratio' in section else (), 50))
+        if section.get('type') in ('BatchFixedSizePad', 'SegDataPreProcessor'):  # Some CPUs only emulate bf16.
+            section['size'] = (96, 128)
     torch.manual_seed(0)
     model = copy.deepcopy(build_model(config))
     model.init_weights()

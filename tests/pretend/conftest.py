@@ -1,5 +1,6 @@
 """The tests in this folder run in a second process, which has the pretend device. Their fixtures are sent there."""
 
+import gc
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from tests.processes import CONTEXT
 @pytest.fixture(scope='session', autouse=True)
 def process():
     with ProcessPoolExecutor(1, CONTEXT, install) as executor:
+        executor.submit(gc.freeze)
         yield executor
 
 

@@ -26,6 +26,7 @@ _WIDENED = """
     log_softmax logsumexp mse_loss nll_loss nll_loss2d pow prod reciprocal rsqrt smooth_l1_loss softmax softplus sum
     upsample_bicubic2d upsample_bilinear2d upsample_nearest2d grid_sampler
 """
+_PRODUCTS = ('addmm', 'baddbmm', 'bmm', 'convolution', 'convolution_backward', 'mm')
 _INDEXED = ('index', 'index_put', 'index_put_', '_index_put_impl_')
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
@@ -99,7 +100,11 @@ def _compute(operator, /, *args, **kwargs):
         _count(operator, tensors, waits, bool(strangers) and not is_queued)
 
     with torch._C._DisableAutocast():
-        result = operator(*local_args, **local_kwargs | ({'device': 'cpu'} if 'device' in kwargs else {}))
+        if name in _PRODUCTS and 'out' not in kwargs and {x.dtype for x in tensors} == {torch.bfloat16}:
+            # A GPU also sums in float32 and rounds once. A CPU without bf16 would take thirty times as long.
+            result = _map(torch.Tensor.bfloat16, operator(*_map(torch.Tensor.float, local_args), **local_kwargs))
+        else:
+            result = operator(*local_args, **local_kwargs | ({'device': 'cpu'} if 'device' in kwargs else {}))
     if is_download or result is None:
         return result
     if not operator._schema.is_mutable or operator.is_view:
