@@ -25,7 +25,7 @@ class Tiff:
     def __init__(self, file: tifffile.TiffFile) -> None:
         self._file = file
         every = [series for series in file.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
-        every = every or file.series
+        every = every or list(file.series)
         self._page: Any = every[0].keyframe
         self.height, self.width = _size(every[0])
         self._series = [series for series in every if _size(series) == (self.height, self.width)]

@@ -1,5 +1,7 @@
 """Precision, recall and F1 against the score threshold, and the threshold at which F1 is best."""
 
+from typing import Any
+
 import numpy as np
 
 from swin_dense.det.matching import Matches
@@ -8,7 +10,10 @@ from swin_dense.inference.result import SCORE_THRESHOLD
 THRESHOLDS = np.arange(101) / 100  # at which the curves are taken
 
 
-def rates(hits: np.ndarray, detections: np.ndarray, objects: np.ndarray) -> dict[str, np.ndarray]:
+type Counts = np.ndarray | np.integer
+
+
+def rates(hits: Counts, detections: Counts, objects: Counts) -> dict[str, Any]:
     """Precision is NaN without detections, recall without objects, and F1 without either."""
     with np.errstate(invalid='ignore'):
         return {'precision': hits / detections, 'recall': hits / objects, 'F1': 2 * hits / (detections + objects)}
