@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import selectors
+import socket
 import subprocess
 import sys
 from argparse import Namespace
@@ -91,6 +93,18 @@ def test_hub_repository_without_safetensors(tmp_path, monkeypatch):
     assert read_checkpoint('hf://owner/repo').classes == ['a', 'bed', 'c']
     with pytest.raises(UserError, match=r'other\.pth of hf://owner/repo'):
         resolve('hf://owner/repo/other.pth')
+
+
+def test_an_endless_hub_timeout_fits_the_systems_poll(tmp_path, monkeypatch):
+    def fetch(repo, name, cache_dir):
+        with selectors.DefaultSelector() as selector, socket.socket(type=socket.SOCK_DGRAM) as ready:
+            selector.register(ready, selectors.EVENT_WRITE)
+            assert selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub.constants, 'HF_HUB_ETAG_TIMEOUT', 10**9)
+    monkeypatch.setattr(huggingface_hub, 'hf_hub_download', fetch)
+    assert resolve('hf://owner/repo/a.pth') == tmp_path / 'a.pth'
 
 
 def test_readme_shows_the_zoo():
