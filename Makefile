@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-all lint pytest gpu
 
 demo: .venv/installed
 	$(BIN)/swin-dense demo
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: MARKS := not slow
+test test-all: lint pytest
+
+pytest: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m '$(MARKS)'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

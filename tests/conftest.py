@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+gc.set_threshold(100_000)  # Importing and tracing make millions of objects that are not garbage.
+
 
 @pytest.fixture(scope='module', autouse=True)
 def quick_collections():

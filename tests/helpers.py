@@ -1,5 +1,6 @@
 """Small tools that many tests share."""
 
+import pytest
 import torch
 
 
@@ -44,3 +45,8 @@ def assert_same_function(fast, plain, inputs, tolerance=1e-4):
         assert_near(ours, theirs, tolerance)
     with torch.no_grad():
         assert_near(fast(), expected, tolerance)
+
+
+def slow(*cases):
+    """Cases of a test that only `make test-all` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]

@@ -16,7 +16,7 @@ from swin_dense.backbone import SwinDense
 from swin_dense.compat.opencv import explain_missing_libraries
 from swin_dense.data.images import read_image
 from swin_dense.weights.layouts import backbone_of, to_official
-from tests.helpers import assert_near, gradients, randomise
+from tests.helpers import assert_near, gradients, randomise, slow
 
 SMALL = dict(embed_dims=16, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8), drop_path_rate=0)
 
@@ -148,7 +148,7 @@ else:
 """
 
 
-@pytest.mark.parametrize('first', ['swin_dense.backbone', '{library}.apis'])
+@pytest.mark.parametrize('first', ['{library}.apis', *slow('swin_dense.backbone')])
 @pytest.mark.parametrize('library', ['mmdet', 'mmseg'])
 def test_in_the_libraries_own_configs_under_their_runner_and_apis(tiny, tmp_path, library, first):
     widths, data = [16, 32, 64, 128], tiny[library[2:]]['data']

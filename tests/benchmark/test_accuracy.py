@@ -9,6 +9,7 @@ from swin_dense.cli.main import main
 from swin_dense.weights.read import as_checkpoint, read_checkpoint
 
 
+@pytest.mark.slow
 def test_both_sides_are_trained_and_scored(tiny, tmp_path, monkeypatch, capsys):
     pytest.importorskip('segmentation_models_pytorch')
     configs = {options['data'].resolve(): options['config'] for options in tiny.values()}

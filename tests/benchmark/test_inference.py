@@ -23,6 +23,7 @@ def settings(tiny, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_stock_on_the_runtimes_labels_as_we_do(settings):
     (result,) = inference.inference(settings('seg', 'stock-openvino', 'stock-onnxruntime'))
     shares = [float(entry['agreement'].partition('%')[0]) for entry in result['contenders'].values()]

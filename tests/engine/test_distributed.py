@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.helpers import assert_near
+from tests.helpers import assert_near, slow
 from tests.processes import assert_identical, finish, read, start, training
 from tests.reduced import write_tiny_config
 
@@ -35,7 +35,7 @@ def models(tiny, tmp_path_factory):
     return tiny | {'htc': dict(config=write_tiny_config('htcpp_swin_b_coco', folder), data=data)}
 
 
-@pytest.mark.parametrize('name', ['det', 'htc', 'seg'])
+@pytest.mark.parametrize('name', ['det', 'seg', *slow('htc')])
 def test_two_processes_match_one_and_resume(models, tmp_path, name):
     """One process accumulates the same batches with the same seeds, so sampling and batch norms are held equal."""
     overrides = ['model.backbone.frozen_stages=1', 'model.backbone.with_cp=True', 'auto_scale_lr.base_batch_size=8']

@@ -21,6 +21,7 @@ from swin_dense.fast.cuda.roi_align import Pooling, pool_pyramid
 from swin_dense.fast.trial import machine
 from swin_dense.swin import model
 from swin_dense.swin.layers import Block
+from tests.helpers import slow
 
 needs_triton = pytest.mark.skipif(not find_spec('triton'), reason='Triton is not installed')
 # Bytes a program may have. sm_80 and sm_90 allow 163 and 227 KB; this is the limit of sm_86 and sm_89.
@@ -28,7 +29,7 @@ SHARED_MEMORY = 99 * 1024
 
 
 @needs_triton
-@pytest.mark.parametrize('tests', ['test_backbone.py', 'test_operators.py', 'test_heads.py', 'test_trial.py'])
+@pytest.mark.parametrize('tests', ['test_backbone.py', 'test_operators.py', *slow('test_heads.py', 'test_trial.py')])
 def test_under_the_interpreter(tests):
     """In a process of its own, because Triton reads the variable when it is imported."""
     command = [sys.executable, '-m', 'pytest', '-q', '--show-capture=no', Path(__file__).parents[1] / 'gpu' / tests]

@@ -24,7 +24,7 @@ from swin_dense.config.task import task_of
 from swin_dense.errors import UserError
 from swin_dense.inference.export.sessions import RUNTIMES, open_session
 from swin_dense.inference.export.write import probe_images
-from tests.helpers import randomise
+from tests.helpers import randomise, slow
 from tests.reduced import reduced_config
 
 CLASSES = ['star', 'Straße "7.5"', 'disc', 'background', 'square']
@@ -81,7 +81,7 @@ def recorded(exported, monkeypatch):
     return reuse
 
 
-@pytest.mark.parametrize('name', [UPERNET, CASCADE, BOXES, HTC, ATSS])
+@pytest.mark.parametrize('name', [UPERNET, CASCADE, BOXES, *slow(HTC, ATSS)])
 def test_file_gives_the_result_of_its_checkpoint(checkpoint, exported, name):
     onnx.checker.check_model(exported(name))
     model = onnx.load(exported(name))

@@ -10,14 +10,16 @@ from swin_dense.apis.evaluate import evaluate
 from swin_dense.apis.train import train
 from swin_dense.data.synthetic import make_instances
 from tests.gpu import test_heads as heads
+from tests.helpers import slow
 from tests.pretend.device import NAME
 from tests.processes import read
 from tests.reduced import write_tiny_config
 
 FAMILIES = [*heads.DETECTORS, 'sparse_rcnn_swin_t_coco', 'upernet_swin_t_ade20k']
+MAIN = ['cascade_swin_t_coco', 'upernet_swin_t_ade20k']
 
 
-@pytest.mark.parametrize('name', FAMILIES)
+@pytest.mark.parametrize('name', [*MAIN, *slow(*(name for name in FAMILIES if name not in MAIN))])
 def test_training_resuming_testing_and_prediction(tiny, tmp_path, name):
     config, run = write_tiny_config(name, tmp_path), tmp_path / 'run'
     data = (
