@@ -36,5 +36,10 @@ def has_matrix_tiles() -> bool:
     return _cpu_has('amx_bf16')
 
 
+def has_wide_vectors() -> bool:
+    """Whether the CPU has AVX-512."""
+    return _cpu_has('avx512_f')
+
+
 def _cpu_has(feature: str) -> bool:
     return hasattr(torch.cpu, 'get_capabilities') and torch.cpu.get_capabilities().get(feature, False)

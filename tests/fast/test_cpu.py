@@ -26,7 +26,9 @@ def random(*shapes):
 
 
 @pytest.mark.parametrize(('rows', 'inputs', 'outputs'), [((3,), 5, 7), ((2, 300), 96, 200), ((700,), 200, 48)])
-def test_linear(rows, inputs, outputs):
+@pytest.mark.parametrize('wide', [False, True])
+def test_linear(monkeypatch, wide, rows, inputs, outputs):
+    monkeypatch.setattr('swin_dense.fast.cpu.linear.has_wide_vectors', lambda: wide)
     x, weight, bias, gain = tensors = random((*rows, inputs), (outputs, inputs), (outputs,), (inputs,))
     assert_same_function(
         lambda: linear(x, weight, bias, lambda x, gain: F.gelu(x) * gain, gain),

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from swin_dense.fast.choose import is_cpu_float32, is_cpu_tuned
 from swin_dense.fast.cpu import onednn
 from swin_dense.fast.cpu.recompute import Kernels, Layer, unchanged
-from swin_dense.ops.modes import computing_dtype
+from swin_dense.ops.modes import computing_dtype, has_wide_vectors
 
 # Below this many multiply-adds, calling oneDNN costs more than it saves.
 _SMALLEST_PRODUCT = 3_000_000
@@ -62,7 +62,7 @@ def linear(
     instead of keeping it in memory.
     """
     if torch.is_grad_enabled() and is_cpu_float32(x):
-        return Layer.apply(_KERNELS, weight, bias, before, x, *parameters)
+        return Layer.apply(_KERNELS if has_wide_vectors() else _NARROW_KERNELS, weight, bias, before, x, *parameters)
     if torch.is_grad_enabled():
         return F.linear(before(x, *parameters), weight, bias)
     return multiply(before(x, *parameters), weight, bias)
@@ -77,3 +77,5 @@ def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
 
 
 _KERNELS = Kernels(multiply, lambda gradient, weight: multiply(gradient, weight.T), sum_of_outer_products)
+# Without AVX-512, MKL uses the whole vector width too, and it is quicker with transposed operands.
+_NARROW_KERNELS = Kernels(multiply, torch.matmul, lambda left, right: left.flatten(0, -2).T @ right.flatten(0, -2))
