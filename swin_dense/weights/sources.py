@@ -7,6 +7,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
+from swin_dense.compat.hub import cap_timeouts
 from swin_dense.errors import UserError, logger
 from swin_dense.files import cache_folder
 from swin_dense.weights.zoo import MODELS, UNRELEASED, imagenet_source
@@ -103,12 +104,10 @@ def _locate(checkpoint: Source) -> Path | str:
 
 
 def _from_hub(repo: str, file: str | None) -> Path:
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    # People write a huge number for no limit. The client's connections overflow from 2**31 milliseconds on.
-    for name in ('HF_HUB_ETAG_TIMEOUT', 'HF_HUB_DOWNLOAD_TIMEOUT'):
-        setattr(constants, name, min(getattr(constants, name), 2**31 // 1000))
+    cap_timeouts()
     chosen = os.environ.get('SWIN_DENSE_CACHE')
 
     def fetch(name: str) -> Path:
