@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import yapf  # noqa: F401  Its first import writes a cache, which workers that start together would find empty.
 
 gc.set_threshold(100_000)  # Importing and tracing make millions of objects that are not garbage.
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from io import TextIOWrapper
 
 from swin_dense import __version__
+from swin_dense.compat.grammar import import_yapf_in_turn
 from swin_dense.compat.noise import hide_known_warnings
 from swin_dense.compat.opencv import explain_missing_libraries
 from swin_dense.errors import Stopped, UserError
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     hide_known_warnings()
+    import_yapf_in_turn()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors='backslashreplace')  # A name that the terminal cannot show must not end a run.
     try:
