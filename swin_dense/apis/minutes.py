@@ -23,6 +23,7 @@ from swin_dense.engine.runner import Job
 from swin_dense.errors import logger
 
 _TIMED_STEPS = 12
+_COLD_STEPS = 2  # The second is the first beside the optimiser's state, and still has to fetch memory.
 _TIMING_SHARE = 0.02  # of the time, after which fewer steps must do
 _VALIDATION_SHARE = 0.03  # for all validations but the last
 _LEAST_SHARE = 0.5  # for training, however long a download or the validation takes
@@ -64,7 +65,7 @@ def _time_step(config: Config, job: Job, budget: float) -> float:
     batches = iter(loader)
     try:
         with plain_worker_errors(), _proposing_as_if_trained(model):
-            return _seconds(batches, lambda batch: model.train().train_step(batch, wrapper), budget)
+            return _seconds(batches, lambda batch: model.train().train_step(batch, wrapper), budget, _COLD_STEPS)
     finally:
         stop_workers(batches)
         model.zero_grad()
@@ -107,11 +108,11 @@ def _time_validation(job: Job, budget: float) -> float:
     # An image in tiles may take a CPU half a minute, beside which the first one's preparations count for nothing.
     loader, fewest = job.loaders['val'], 1 if next(model.parameters()).is_cpu else 2
     with torch.no_grad(), plain_worker_errors():
-        return len(loader) * _seconds(islice(loader, 4), model.eval().val_step, budget / 3, fewest)
+        return len(loader) * _seconds(islice(loader, 4), model.eval().val_step, budget / 3, fewest=fewest)
 
 
-def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float, fewest: int = 2) -> float:
-    """The mean time of `work` on a batch, loading included. The first also starts workers and picks kernels."""
+def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float, cold: int = 1, fewest: int = 2) -> float:
+    """The mean time of `work` on a batch, loading included. The `cold` ones start workers and pick kernels."""
     clock = [time.monotonic()]
     for batch in batches:
         work(batch)
@@ -119,4 +120,4 @@ def _seconds(batches: Iterable, work: Callable[[Any], object], budget: float, fe
         # The processes must stop together.
         if len(clock) > fewest and any(all_gather_object(clock[-1] - clock[0] > _TIMING_SHARE * budget)):
             break
-    return float(np.diff(clock)[len(clock) > 2 :].mean())
+    return float(np.diff(clock)[min(cold, len(clock) - 2) :].mean())

@@ -59,3 +59,10 @@ def test_one_slow_image_is_enough_to_time_a_validation(monkeypatch, seconds, ima
     job = type('Job', (), {'model': model, 'loaders': {'val': range(10)}})
     assert minutes._time_validation(job, 300) == pytest.approx(10 * seconds)
     assert len(seen) == images
+
+
+@pytest.mark.parametrize(('durations', 'expected'), [([2, 1.5, 1, 1.2, 0.8, 9], 1), ([40, 30, 9], 30)])
+def test_cold_steps_count_only_where_there_is_no_time_for_others(monkeypatch, durations, expected):
+    taken = []
+    monkeypatch.setattr(minutes.time, 'monotonic', lambda: sum(taken))
+    assert minutes._seconds(durations, taken.append, 300, minutes._COLD_STEPS) == pytest.approx(expected)
